@@ -1,0 +1,1 @@
+// Functions that elementwise snippets call.

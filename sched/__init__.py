@@ -1,0 +1,1 @@
+"""An async task-graph engine for OpenCL."""

@@ -1,0 +1,297 @@
+"""Writes the addressing in a kernel, so that templates work on any strided view.
+
+A kernel has its own few coordinates. Each stands for a group of a view's axes, flattened in
+row-major order: a convolution's row is (sample, y, x). Vectors run along the last coordinate.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from clsched import ctype
+from clsched.errors import ModelError
+from clsched.extent import Extent, Sym, ceil_div, multiple_of, product, same, typical
+from clsched.formula import OWN, Result
+from clsched.kernel import DeviceInfo, Launch, render
+from clsched.tensor import FLOAT64, Kind, Storage, View, merged_axes
+
+Coordinate = str | int
+_LANES = "0123456789abcdef"
+
+
+class Code:
+    """Collects the parameters of one launch as its template uses them."""
+
+    def __init__(self, device: DeviceInfo) -> None:
+        self.device = device
+        self._parameters: list[str] = []
+        self._arguments: list[Storage | Extent] = []
+        self._numbers: dict[object, str] = {}
+        self._preamble: list[str] = []
+        self._reads: list[View] = []
+        self._writes: list[View] = []
+
+    def number(self, extent: Extent) -> str:
+        """A literal if the extent is fixed, or else a parameter."""
+        if not isinstance(extent, Sym):
+            return str(extent) if extent >= 0 else f"({extent})"
+        if extent.terms not in self._numbers:
+            self._numbers[extent.terms] = self.argument(extent)
+        return self._numbers[extent.terms]
+
+    def argument(self, extent: Extent) -> str:
+        """A parameter even if the extent is fixed, so that more launches share a program."""
+        return self._parameter("int", "n", extent)
+
+    def unravel(self, index: Coordinate, extents: Sequence[Extent]) -> list[str]:
+        """Expressions for the row-major coordinates of a flat index."""
+        coordinates = []
+        for axis, extent in enumerate(extents):
+            inner = product(extents[axis + 1 :])
+            text = f"(uint)({index})" + ("" if same(inner, 1) else f" / {self.number(inner)}")
+            if not same(product(extents[:axis]), 1):
+                text += f" % {self.number(extent)}"
+            coordinates.append("0" if same(extent, 1) else f"(int)({text})")
+        return coordinates
+
+    def read(self, view: View, *groups: Iterable[int]) -> Access:
+        """With no groups, each axis is a coordinate."""
+        if view.storage.kind is Kind.COUNTING:
+            return Access(self, view, self.number(view.offset), groups)
+        self._reads.append(view)
+        return Access(self, view, self._pointer("const ", view), groups)
+
+    def write(self, view: View, *groups: Iterable[int]) -> Access:
+        self._writes.append(view)
+        return Access(self, view, self._pointer("", view), groups)
+
+    def result(self, result: Result, *groups: Iterable[int]) -> Output:
+        return Output(self, result, [tuple(group) for group in groups])
+
+    def launch(
+        self,
+        template: str,
+        *,
+        tiles: Extent,
+        threads: int,
+        local_bytes: int = 0,
+        flops: Extent = 0,
+        definitions: str = "",
+        attributes: str = "",
+        **context: Any,
+    ) -> Launch:
+        """Render kernels/`template`.cl. It also sees `code`, `device` and `threads`."""
+        context |= {"code": self, "device": self.device, "threads": threads}
+        text = render(f"{template}.cl", context)
+        body = "\n".join([*self._preamble, text])
+        if not self.device.fp64 and (
+            "double" in body or any(view.dtype == FLOAT64 for view in self._reads + self._writes)
+        ):
+            raise ModelError(f"it needs float64, which {self.device.name} does not have")
+        if self.device.is_cpu and threads == 1 and not attributes:
+            # Without the hint, CPU runtimes vectorise again across work-items.
+            attributes = f"__attribute__((vec_type_hint(float{self.device.vector_width})))"
+        return Launch(
+            template.replace("/", "_"),
+            body,
+            tuple(self._parameters),
+            tuple(self._arguments),
+            tiles,
+            threads,
+            tuple(self._reads),
+            tuple(self._writes),
+            local_bytes,
+            flops,
+            definitions,
+            attributes,
+        )
+
+    def launch_items(self, template: str, count: Extent, work: int = 1, **context: Any) -> Launch:
+        """Launch a template that handles `count` independent items with `each` of items.cl.
+
+        `work` is about how many elements one item touches.
+        """
+        if self.device.is_cpu:
+            threads = 1
+            share = typical(count) // (8 * self.device.compute_units)
+            # A tile is long enough to hide its dispatch, and there are enough to balance.
+            span = max(1, 2048 // max(work, 1), min(share, 16384 // max(work, 1)))
+            span = 1 << (span.bit_length() - 1)
+        else:
+            span = threads = min(256 if self.device.ptx else 128, self.device.max_threads)
+        context |= {"item_count": self.argument(count), "item_span": span}
+        return self.launch(template, tiles=ceil_div(count, span), threads=threads, **context)
+
+    def _parameter(self, kind: str, prefix: str, argument: Storage | Extent) -> str:
+        name = f"{prefix}{len(self._parameters)}_"
+        self._parameters.append(f"{kind} {name}")
+        self._arguments.append(argument)
+        return name
+
+    def _pointer(self, qualifier: str, view: View) -> str:
+        kind = f"{qualifier}global {ctype.stored_type(view.dtype)}* restrict"
+        name = self._parameter(kind, "p", view.storage)
+        if not same(view.offset, 0):
+            self._preamble.append(f"{name} += {self.argument(view.offset)};")
+        return name
+
+
+class Access:
+    """A view as a kernel addresses it. `pointer` is its first element."""
+
+    def __init__(
+        self, code: Code, view: View, pointer: str, groups: Sequence[Iterable[int]]
+    ) -> None:
+        self._code = code
+        self.view = view
+        self.pointer = pointer
+        self.type = ctype.value_type(view.dtype)
+        self.stored_type = ctype.stored_type(view.dtype)
+        axes = [tuple(group) for group in groups] or [(axis,) for axis in range(view.rank)]
+        self._runs = [
+            merged_axes((view.shape[axis] for axis in group), (view.strides[a] for a in group))
+            for group in axes
+        ]
+
+    def along(self, group: int, coordinate: Coordinate) -> str:
+        """The part of an element's offset that one coordinate gives."""
+        runs = self._runs[group]
+        indices = self._code.unravel(coordinate, [extent for extent, _ in runs])
+        parts = [
+            index if same(stride, 1) else f"{index} * {self._code.number(stride)}"
+            for index, (_, stride) in zip(indices, runs, strict=True)
+            if not same(stride, 0)
+        ]
+        return f"({' + '.join(parts)})" if parts else "0"
+
+    def offset(self, *coordinates: Coordinate) -> str:
+        assert len(coordinates) == len(self._runs)
+        parts = [self.along(group, coordinate) for group, coordinate in enumerate(coordinates)]
+        return " + ".join(part for part in parts if part != "0") or "0"
+
+    def lane_stride(self, width: int) -> Extent | None:
+        """The distance between a vector's elements, if it is even. Vectors start at multiples."""
+        runs = self._runs[-1] if self._runs else []
+        if len(runs) > 1 and not multiple_of(runs[-1][0], width):
+            return None
+        return runs[-1][1] if runs else 0
+
+    def contiguous(self, width: int) -> bool:
+        stride = self.lane_stride(width)
+        return stride is not None and same(stride, 1)
+
+    def aligned(self, width: int) -> bool:
+        """Whether every vector is contiguous and lies at a multiple of its size."""
+        strides = [stride for runs in self._runs for _, stride in runs][:-1]
+        return self.contiguous(width) and all(
+            multiple_of(extent, width) for extent in (self.view.offset, *strides)
+        )
+
+    def load_at(self, offset: str, width: int = 1) -> str:
+        """Like `load`, at an offset that the kernel worked out. Needs a `lane_stride`."""
+        counting = self.view.storage.kind is Kind.COUNTING
+        address = f"{self.pointer} + ({offset})"
+        if width == 1 and counting:
+            return f"(({self.type})({address}))"
+        if width == 1 or (self.contiguous(width) and not counting):
+            return ctype.load(self.view.dtype, address, width, self.aligned(width))
+        stride = self.lane_stride(width)
+        assert stride is not None
+        lanes = range(1 if same(stride, 0) else width)
+        step = self._code.number(stride)
+        return self._vector([self.load_at(f"{offset} + {n} * {step}") for n in lanes], width)
+
+    def load(self, *coordinates: Coordinate, width: int = 1) -> str:
+        """An expression for `width` elements along the last coordinate, all of them in range."""
+        if width == 1 or self.lane_stride(width) is not None:
+            return self.load_at(self.offset(*coordinates), width)
+        return self._vector([self.load(*_lane(coordinates, n)) for n in range(width)], width)
+
+    def store(self, value: str, *coordinates: Coordinate, width: int = 1) -> str:
+        """Statements that write the variable `value`."""
+        if width == 1 or self.contiguous(width):
+            address = f"{self.pointer} + ({self.offset(*coordinates)})"
+            return ctype.store(self.view.dtype, address, value, width, self.aligned(width))
+        return " ".join(
+            self.store(f"{value}.s{_LANES[n]}", *_lane(coordinates, n)) for n in range(width)
+        )
+
+    def _vector(self, lanes: Sequence[str], width: int) -> str:
+        return f"(({ctype.value_type(self.view.dtype, width)})({', '.join(lanes)}))"
+
+
+def _lane(coordinates: Sequence[Coordinate], lane: int) -> tuple[Coordinate, ...]:
+    return (*coordinates[:-1], f"({coordinates[-1]}) + {lane}")
+
+
+class Output:
+    """A `Result` as a kernel writes it."""
+
+    def __init__(self, code: Code, result: Result, groups: Sequence[tuple[int, ...]]) -> None:
+        self._result = result
+        self.operands = {name: code.read(view, *groups) for name, view in result.operands}
+        self.target = code.write(result.view, *groups)
+
+    def store(self, value: str, *coordinates: Coordinate, width: int = 1) -> str:
+        """A block that takes the kernel's `value` through the epilogue and writes it."""
+        fetch = self.fetch("", *coordinates, width=width)
+        return f"{{ {fetch}\n{self.finish('', value, *coordinates, width=width)} }}"
+
+    def fetch(self, tag: str, *coordinates: Coordinate, width: int = 1) -> str:
+        """The first half of `store`: declares the operands, so that loads can start early."""
+        return "\n".join(
+            f"const {ctype.value_type(access.view.dtype, width)} {name}_{tag} = "
+            f"{access.load(*coordinates, width=width)};"
+            for name, access in self.operands.items()
+        )
+
+    def finish(self, tag: str, value: str, *coordinates: Coordinate, width: int = 1) -> str:
+        """The second half of `store`."""
+        result = self._result
+        names = {name: f"{name}_{tag}" for name in self.operands} | {OWN: "own_"}
+        lines = [f"const {ctype.value_type(result.dtype, width)} own_ = {value};"] if value else []
+        last = "own_"
+        for step in result.assignments:
+            last = names[step.name] = f"{step.name}_"
+            kind, term = ctype.value_type(step.term.dtype, width), step.term
+            arguments = [names[argument] for argument in step.arguments]
+            if width == 1 or term.vector:
+                lanes = [term.snippet.format(*arguments, T=kind)]
+            else:
+                scalar = ctype.value_type(term.dtype)
+                lanes = [
+                    f"({scalar})({term.snippet.format(*(f'{a}.s{n}' for a in arguments), T=scalar)})"
+                    for n in _LANES[:width]
+                ]
+            lines.append(f"const {kind} {last} = ({kind})({', '.join(lanes)});")
+        lines.append(self.target.store(last, *coordinates, width=width))
+        return "{ " + "\n".join(lines) + " }"
+
+
+def map_launch(result: Result, device: DeviceInfo) -> Launch:
+    """A kernel that is all epilogue. It walks the target in memory order."""
+    result = result.rearranged(lambda view: view.transposed(result.view.order))
+    views = [result.view, *(view for _, view in result.operands)]
+    # Vectors run along the innermost axes, as far out as every view can treat them as one.
+    inner = result.view.rank
+    while inner and all(
+        len(merged_axes(view.shape[inner - 1 :], view.strides[inner - 1 :])) <= 1 for view in views
+    ):
+        inner -= 1
+    rows, columns = product(result.view.shape[:inner]), product(result.view.shape[inner:])
+    width = device.vector_width
+    while width > max(1, typical(columns)):
+        width //= 2
+    code = Code(device)
+    vectors = ceil_div(columns, width)
+    return code.launch_items(
+        "map",
+        rows * vectors,
+        width,
+        out=code.result(result, range(inner), range(inner, result.view.rank)),
+        grid=code.unravel("item", (rows, vectors)),
+        columns=columns,
+        width=width,
+        ragged=not multiple_of(columns, width),
+    )

@@ -1,0 +1,65 @@
+"""Compiling is pure: a graph, input shapes, device facts and tuning choices in, a plan out."""
+
+from collections.abc import Sequence
+
+from clsched.compiler.fold import fold
+from clsched.compiler.fuse import fuse
+from clsched.compiler.hazards import add_waits, dependencies
+from clsched.compiler.layout import choose_layout
+from clsched.compiler.lower import lower
+from clsched.compiler.memory import share_buffers
+from clsched.compiler.options import Options
+from clsched.compiler.patterns import recognise
+from clsched.compiler.signature import Signature
+from clsched.compiler.streams import assign_queues
+from clsched.compiler.trace import trace
+from clsched.errors import InputError, ShapeError
+from clsched.graph import Graph, Value
+from clsched.kernel import DeviceInfo
+from clsched.plan import Plan
+
+__all__ = ["Options", "Signature", "compile_plan", "simplified"]
+
+
+def simplified(graph: Graph, inputs: dict[str, Value]) -> dict[str, Value]:
+    """The graph's outputs as primitive calls, after the passes that know no device."""
+    try:
+        return recognise(fold(trace(graph, inputs)))
+    except ShapeError as error:
+        fixed = (
+            s.shape is not None and all(isinstance(d, int) for d in s.shape) for s in graph.inputs
+        )
+        if all(fixed):
+            raise
+        shapes = ", ".join(f"{name!r} {value.shape}" for name, value in inputs.items())
+        raise InputError(f"the input shapes {shapes} do not suit {error}") from error
+
+
+def compile_plan(
+    graph: Graph, shapes: Sequence[Sequence[int]], device: DeviceInfo, options: Options
+) -> Plan:
+    """A plan for these shapes of `graph.inputs`, and for others of their `Signature`.
+
+    Raises `Undecided` if the graph must be split first.
+    """
+    signature, values = Signature.of(graph, shapes)
+    scope, inputs = signature.inputs(graph, values)
+    outputs = simplified(graph, inputs)
+    groups = fuse(outputs)
+    layout = choose_layout(groups, outputs, options.precision)
+    draft, input_storages, output_views = lower(groups, inputs, outputs, layout, device, options)
+    steps = assign_queues(draft.steps, dependencies(draft.steps, device), device, options.queues)
+    steps, clocks = add_waits(steps, dependencies(steps, device))
+    brought = {input_storages[name] for name in options.device_inputs}
+    brought |= {output_views[name].storage for name in options.device_outputs}
+    return Plan(
+        steps=tuple(steps),
+        inputs=input_storages,
+        outputs=output_views,
+        buffers=share_buffers(steps, clocks, brought),
+        weights=draft.weights,
+        faults=draft.faults if draft.checks else None,
+        checks=tuple(draft.checks),
+        decisions=draft.decisions,
+        scope=scope,
+    )

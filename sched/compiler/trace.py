@@ -1,0 +1,51 @@
+"""Expands a graph's nodes into primitive calls on typed values."""
+
+import contextlib
+from collections.abc import Iterator, Mapping
+
+from clsched.errors import Error, ModelError
+from clsched.graph import Graph, Node, Undecided, Value, calls_behind
+
+
+@contextlib.contextmanager
+def blame(label: str) -> Iterator[None]:
+    """Name the node in any error about it."""
+    try:
+        yield
+    except Error as error:
+        raise type(error)(f"node {label!r}: {error}") from error
+    except (ArithmeticError, LookupError, TypeError, ValueError) as error:
+        raise ModelError(f"node {label!r} is malformed: {error}") from error
+
+
+def label_calls(values: tuple[Value, ...], label: str) -> None:
+    """Credit the calls that are new behind `values` to a node."""
+    for call in calls_behind(values, lambda value: bool(value.call and value.call.label)):
+        call.label = label
+
+
+def trace(graph: Graph, inputs: Mapping[str, Value]) -> dict[str, Value]:
+    """The graph's outputs. Raises `Undecided` at the first node that needs run-time contents."""
+    values = {**graph.constants, **inputs}
+    for index, node in enumerate(graph.nodes):
+        try:
+            with blame(node.name):
+                _trace_node(node, values)
+        except Undecided as undecided:
+            undecided.node = index
+            needed = (name for name in node.inputs if name and values[name] is undecided.value)
+            undecided.name = next(needed, None)
+            raise
+    if missing := [spec.name for spec in graph.outputs if spec.name not in values]:
+        raise ModelError(f"no node computes the output {missing[0]!r}")
+    return {spec.name: values[spec.name] for spec in graph.outputs}
+
+
+def _trace_node(node: Node, values: dict[str, Value]) -> None:
+    if missing := [name for name in node.inputs if name and name not in values]:
+        raise ModelError(f"nothing before it computes its input {missing[0]!r}")
+    results = tuple(node.op.expand(*(values[name] if name else None for name in node.inputs)))
+    if any(node.outputs[len(results) :]):
+        raise ModelError(f"it has {len(results)} outputs, not {len(node.outputs)}")
+    label_calls(results, node.name or type(node.op).__name__)
+    values.update(zip(node.outputs, results, strict=False))

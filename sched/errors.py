@@ -1,0 +1,25 @@
+"""The errors that callers see."""
+
+
+class Error(Exception):
+    """The base of every error that clsched raises."""
+
+
+class ModelError(Error):
+    """The model is damaged, inconsistent or uses something that is not supported."""
+
+
+class InputError(Error):
+    """A request's inputs do not suit the model. Other requests go on."""
+
+
+class DeviceError(Error):
+    """No device works, or the device failed."""
+
+
+class Overloaded(Error):
+    """Too many requests are waiting."""
+
+
+class ShapeError(ModelError):
+    """An op's operands do not fit. The compiler blames the inputs if they chose the shapes."""

@@ -1,0 +1,289 @@
+"""Graphs as users write them, and the op protocol.
+
+A `Graph` joins nodes by name and knows no shapes. Tracing it for some input types expands every
+op into `Primitive` calls, which are joined by typed `Value`s.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import uuid
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias
+
+import numpy as np
+from attrs import define, frozen
+from numpy.typing import ArrayLike, DTypeLike
+
+from clsched.errors import ShapeError
+from clsched.extent import Extent, Sym, substitute, traced
+from clsched.tensor import Array, DType, Order, Shape, TensorSpec, TensorType, View, row_major
+
+if TYPE_CHECKING:
+    from clsched.formula import Term
+    from clsched.site import Site
+
+SMALL = 64
+"""Tensors up to this many elements are folded while tracing, since they may be shapes."""
+
+AxisMap: TypeAlias = tuple[int | None, ...]
+
+
+@frozen
+class Node:
+    """An empty name stands for an optional input or output that is left out."""
+
+    op: Op
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    name: str
+
+
+@frozen(eq=False)
+class Graph:
+    """Nodes come after those that they read."""
+
+    inputs: tuple[TensorSpec, ...]
+    outputs: tuple[TensorSpec, ...]
+    nodes: tuple[Node, ...]
+    constants: Mapping[str, Value]
+    name: str = "graph"
+
+
+@define(eq=False, repr=False)
+class Value:
+    """A traced tensor: a graph input, a constant, or a result of `call`."""
+
+    type: TensorType
+    call: Call | None = None
+    key: bytes | None = None
+    """Set on constants, the same in every trace. Equal keys mean equal contents."""
+    data: Array | None = None
+    """The contents, if at hand. Of dtype object where they include varying extents."""
+    runtime: bool = False
+    """Whether the contents depend on more than constants and shapes."""
+
+    @property
+    def dtype(self) -> DType:
+        return self.type.dtype
+
+    @property
+    def shape(self) -> Shape:
+        return self.type.shape
+
+    @property
+    def rank(self) -> int:
+        return self.type.rank
+
+    @property
+    def size(self) -> Extent:
+        return self.type.size
+
+    def array(self) -> Array:
+        """The contents, for an op that needs them while tracing. Pins any extents among them."""
+        if self.runtime:
+            raise Undecided(self)
+        return evaluate([self], {})[0]
+
+    def extents(self) -> Shape:
+        """The contents as flat integers, which may vary."""
+        contents = self.array() if self.data is None else self.data
+        return tuple(item if isinstance(item, Sym) else int(item) for item in contents.flat)
+
+    def __repr__(self) -> str:
+        return f"{self.dtype}{list(self.shape)}"
+
+
+@define(eq=False, repr=False)
+class Call:
+    op: Primitive
+    inputs: tuple[Value, ...]
+    outputs: tuple[Value, ...] = ()
+    label: str = ""
+
+
+class Undecided(Exception):
+    """Tracing needs the contents of a tensor that only exist at run time: split the graph."""
+
+    def __init__(self, value: Value | None = None) -> None:
+        super().__init__(value)
+        self.value = value
+        self.node = -1
+        """The index of the graph node that could not be traced."""
+        self.name: str | None = None
+        """That node's input whose contents it needs, if `value` is one."""
+
+
+class Op(ABC):
+    """A frozen attrs class of parameters."""
+
+    __slots__ = ()
+
+    @abstractmethod
+    def expand(self, *inputs: Any) -> Sequence[Value]:
+        """Express this op on traced values; an input that is left out is None."""
+
+    def __call__(self, *inputs: Value | None) -> Value:
+        """The first output."""
+        return self.expand(*inputs)[0]
+
+
+class Primitive(Op):
+    """An op that the compiler works with. The methods with a body say what else it can do."""
+
+    __slots__ = ()
+
+    takes_epilogue: ClassVar[bool] = False
+    """It writes its one output through `site.result`, so elementwise users can join it."""
+    moves_extents: ClassVar[bool] = False
+    """Its `reference` works on object arrays of varying extents."""
+    foldable: ClassVar[bool] = True
+    """Its `reference` may run at compile time, and its repr says all that it does."""
+    placeable: ClassVar[bool] = True
+    """It can write to any strided view of any float width. Otherwise: row-major, own dtype."""
+    bounds_range: ClassVar[bool] = False
+    """Its output fits in half precision even where an input needs float32's range."""
+
+    @abstractmethod
+    def infer(self, *inputs: TensorType) -> Sequence[TensorType]:
+        """The output types. Raises `ShapeError` if the inputs do not fit."""
+
+    @abstractmethod
+    def reference(self, *inputs: Array) -> Sequence[Array]:
+        """Plain NumPy: the constant folder and the tests' oracle."""
+
+    @abstractmethod
+    def lower(self, site: Site) -> None:
+        """Emit the steps that compute `site.outputs`, at least one of which is not empty."""
+
+    def order(self, call: Call, inputs: Sequence[Order]) -> Order:
+        """The memory order that suits the first output, given those of the inputs."""
+        return row_major(call.outputs[0].rank)
+
+    def axis_maps(self, call: Call) -> Sequence[AxisMap]:
+        """For each axis of each input, the output axis where its positions stay independent.
+
+        Position p of that output axis depends on position p of the input axis and on no other,
+        and is computed alike for every p. None where that is not so.
+        """
+        return [(None,) * value.rank for value in call.inputs]
+
+    def term(self, call: Call) -> Term | None:
+        """The op as an expression of one element of each (broadcast) input, if it is one."""
+        return None
+
+    def needs_range(self, call: Call) -> bool:
+        """Whether ordinary inputs can give results beyond half precision's range."""
+        return False
+
+    def scale_channels(self, call: Call, scale: Value, shift: Value) -> Value | None:
+        """`output * scale + shift` through changed constant inputs, if the op can absorb it."""
+        return None
+
+    def expand(self, *inputs: Any) -> Sequence[Value]:
+        call = Call(self, tuple(value for value in inputs if value is not None))
+        runtime = not self.foldable or any(value.runtime for value in call.inputs)
+        types = self.infer(*(value.type for value in call.inputs))
+        if any(extent < 0 for kind in types for extent in kind.shape):
+            raise ShapeError(f"the result would have the shape {types[0].shape}")
+        call.outputs = tuple(Value(kind, call, runtime=runtime) for kind in types)
+        if not runtime and substitute(self, traced) is self:
+            _fold(call)
+        return call.outputs
+
+
+class ViewOp(Primitive):
+    """An op of one input that only changes how its memory is read."""
+
+    __slots__ = ()
+    moves_extents = True
+
+    @abstractmethod
+    def view(self, source: View, shape: Shape) -> View | None:
+        """The output, of that shape, as a view. It may be None unless `source` is row-major."""
+
+    def source_view(self, result: View, shape: Shape) -> View | None:
+        """Where the input, of that shape, must lie for the output to be `result`, if anywhere."""
+        return None
+
+    def lower(self, site: Site) -> None:
+        source, target = site.inputs[0], site.outputs[0]
+        view = self.view(source, target.shape) or self.view(site.arranged(source), target.shape)
+        assert view is not None
+        site.copy(view, target)
+
+
+def _fold(call: Call) -> None:
+    """Mark the results of constants as constant, and compute them now if they are small."""
+    if any(isinstance(value.size, Sym) for value in call.outputs):
+        return
+    keys = [value.key for value in call.inputs]
+    if all(keys):
+        for index, value in enumerate(call.outputs):
+            value.key = digest(call.op, index, keys)
+    arrays = [value.data for value in call.inputs if value.data is not None]
+    if len(arrays) < len(keys) or any(value.size > SMALL for value in call.outputs):
+        return
+    if not any(array.dtype == object for array in arrays):
+        results = _reference(call, arrays)
+    elif call.op.moves_extents and all(value.dtype.kind in "ib" for value in call.outputs):
+        results = call.op.reference(*(array.astype(object) for array in arrays))
+    else:
+        return
+    for value, result in zip(call.outputs, results, strict=True):
+        value.data = np.asarray(result)
+        if not any(isinstance(item, Sym) for item in value.data.flat):
+            known = constant(value.data, value.dtype)
+            value.data, value.key = known.data, known.key
+
+
+def _reference(call: Call, arrays: Sequence[Array]) -> Sequence[Array]:
+    with np.errstate(all="ignore"):  # Infinities and NaNs are results like any other.
+        results = substitute(call.op, int).reference(*arrays)
+        return [np.asarray(r, v.dtype) for r, v in zip(results, call.outputs, strict=True)]
+
+
+def digest(*parts: object) -> bytes:
+    return hashlib.blake2b(repr(parts).encode(), digest_size=16).digest()
+
+
+def constant(contents: ArrayLike, dtype: DTypeLike | None = None) -> Value:
+    """A constant, which keeps the array without a copy.
+
+    A large one is a new weight each time, so make those once, in `Graph.constants`.
+    """
+    array = np.asarray(contents, dtype)
+    small = array.nbytes <= 4096
+    key = digest(array.dtype, array.shape, array.tobytes()) if small else uuid.uuid4().bytes
+    return Value(TensorType(array.dtype, array.shape), key=key, data=array)
+
+
+def calls_behind(
+    values: Iterable[Value], given: Callable[[Value], bool] = lambda value: False
+) -> list[Call]:
+    """The calls that `values` need, each after those that it reads, stopping at given values."""
+    ordered: list[Call] = []
+    seen: set[Call] = set()
+    stack: list[Value | Call] = list(values)[::-1]
+    while stack:
+        item = stack.pop()
+        if isinstance(item, Call):
+            ordered.append(item)
+        elif item.call is not None and item.call not in seen and not given(item):
+            seen.add(item.call)
+            stack += [item.call, *reversed(item.call.inputs)]
+    return ordered
+
+
+def evaluate(values: Sequence[Value], inputs: Mapping[Value, Array]) -> list[Array]:
+    """Compute values with the ops' references."""
+    arrays = dict(inputs)
+
+    def contents(value: Value) -> Array:
+        return arrays[value] if value.data is None else value.data.astype(value.dtype, copy=False)
+
+    for call in calls_behind(values, lambda value: value.data is not None or value in inputs):
+        results = _reference(call, [contents(value) for value in call.inputs])
+        arrays.update(zip(call.outputs, results, strict=True))
+    return [contents(value) for value in values]

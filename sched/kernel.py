@@ -1,0 +1,122 @@
+"""Launches, the facts about a device that shape them, and the rendering of their source."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+from collections.abc import Iterable, Mapping
+from importlib.resources import files
+from typing import Any, Literal
+
+import jinja2
+from attrs import frozen
+
+from clsched.extent import Extent, Sym, typical
+from clsched.tensor import Storage, View
+
+
+@frozen
+class DeviceInfo:
+    """All that the compiler knows about a device. The defaults describe a modest GPU."""
+
+    name: str = "generic"
+    kind: Literal["cpu", "gpu"] = "gpu"
+    compute_units: int = 16
+    max_threads: int = 256
+    """Work-items in a work-group."""
+    local_bytes: int = 32768
+    """The largest `local` array that a kernel can declare."""
+    vector_width: int = 4
+    """Floats in a SIMD register on a CPU, or in one wide load on a GPU."""
+    cache_bytes: int = 1 << 20
+    fp64: bool = False
+    images: bool = False
+    ptx: int = 0
+    """NVIDIA's compute capability times ten where inline PTX may be used (80 and up), else 0."""
+    concurrent_writes: bool = False
+    """Whether queues may write disjoint elements of one buffer at once. OpenCL does not say so."""
+
+    @property
+    def is_cpu(self) -> bool:
+        return self.kind == "cpu"
+
+    @property
+    def launch_seconds(self) -> float:
+        """Host time to enqueue one kernel."""
+        return 4e-6 if self.is_cpu else 9e-6
+
+
+@frozen(eq=False)
+class Launch:
+    """`tiles` work-groups of `threads` work-items, in one dimension.
+
+    `body` computes one tile. It sees `tile`, `thread`, `scratch` (`local_bytes` of local memory)
+    and the `parameters`, so it runs the same under its own entry point and within a chain.
+    An argument is a storage, bound as its buffer, or an extent, bound as a 32-bit int.
+    """
+
+    family: str
+    body: str
+    parameters: tuple[str, ...]
+    arguments: tuple[Storage | Extent, ...]
+    tiles: Extent
+    threads: int
+    reads: tuple[View, ...]
+    writes: tuple[View, ...]
+    local_bytes: int = 0
+    flops: Extent = 0
+    definitions: str = ""
+    """Source at file scope that the body needs."""
+    attributes: str = ""
+    """Qualifiers of the entry point, beside its work-group size."""
+
+    @functools.cached_property
+    def name(self) -> str:
+        """The entry point. Launches with the same name have the same source."""
+        source = (self.body, self.parameters, self.threads, self.local_bytes)
+        text = repr((source, self.definitions, self.attributes))
+        return f"{self.family}_{hashlib.blake2b(text.encode(), digest_size=10).hexdigest()}"
+
+    def seconds(self, device: DeviceInfo) -> float:
+        """A rough duration, good enough to rank branches and to cut a plan into slices."""
+        flops_a_unit, bytes_a_unit = (5e10, 1e10) if device.is_cpu else (1e11, 2e10)
+        if device.ptx:
+            flops_a_unit = 1e12
+        moved = sum(
+            min(typical(view.size), typical(view.storage.size)) * view.dtype.itemsize
+            for view in (*self.reads, *self.writes)
+        )
+        units = max(1, min(device.compute_units, typical(self.tiles)))
+        return 3e-6 + max(typical(self.flops) / flops_a_unit, moved / bytes_a_unit) / units
+
+
+@jinja2.pass_context
+def _finalize(context: jinja2.runtime.Context, value: object) -> object:
+    """Print a varying extent as a kernel parameter."""
+    return context["code"].number(value) if isinstance(value, Sym) else value
+
+
+@functools.cache
+def _templates() -> jinja2.Environment:
+    folder = files("clsched.kernels")
+    return jinja2.Environment(
+        loader=jinja2.FunctionLoader(lambda name: folder.joinpath(name).read_text("utf-8")),
+        undefined=jinja2.StrictUndefined,
+        finalize=_finalize,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        auto_reload=False,
+    )
+
+
+def render(template: str, context: Mapping[str, Any]) -> str:
+    """Fill in a file of kernels/."""
+    return _templates().get_template(template).render(context)
+
+
+def program_source(launches: Iterable[Launch], device: DeviceInfo) -> str:
+    """One program with an entry point for each distinct launch."""
+    distinct = {launch.name: launch for launch in launches}.values()
+    definitions = dict.fromkeys(launch.definitions for launch in distinct)
+    context = {"launches": distinct, "definitions": definitions, "device": device}
+    return render("program.cl", context)
