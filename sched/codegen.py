@@ -23,8 +23,10 @@ _LANES = "0123456789abcdef"
 class Code:
     """Collects the parameters of one launch as its template uses them."""
 
-    def __init__(self, device: DeviceInfo) -> None:
+    def __init__(self, device: DeviceInfo, *, general: bool = False) -> None:
+        """A `general` kernel takes even fixed extents as arguments."""
         self.device = device
+        self._general = general
         self._parameters: list[str] = []
         self._arguments: list[Storage | Extent] = []
         self._numbers: dict[object, str] = {}
@@ -35,6 +37,8 @@ class Code:
     def number(self, extent: Extent) -> str:
         """A literal if the extent is fixed, or else a parameter."""
         if not isinstance(extent, Sym):
+            if self._general:
+                return self.argument(extent)
             return str(extent) if extent >= 0 else f"({extent})"
         if extent.terms not in self._numbers:
             self._numbers[extent.terms] = self.argument(extent)
@@ -260,10 +264,8 @@ class Output:
                 lanes = [term.snippet.format(*arguments, T=kind)]
             else:
                 scalar = ctype.value_type(term.dtype)
-                lanes = [
-                    f"({scalar})({term.snippet.format(*(f'{a}.s{n}' for a in arguments), T=scalar)})"
-                    for n in _LANES[:width]
-                ]
+                each = ([f"{a}.s{n}" for a in arguments] for n in _LANES[:width])
+                lanes = [f"({scalar})({term.snippet.format(*lane, T=scalar)})" for lane in each]
             lines.append(f"const {kind} {last} = ({kind})({', '.join(lanes)});")
         lines.append(self.target.store(last, *coordinates, width=width))
         return "{ " + "\n".join(lines) + " }"

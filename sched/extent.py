@@ -180,7 +180,7 @@ class Sym:
         return bool(relation(difference, 0))
 
     def __eq__(self, other: object) -> bool:
-        if not isinstance(other, SupportsIndex) or getattr(other, "ndim", 0):
+        if not isinstance(other, SupportsIndex) or getattr(other, "ndim", False):
             return NotImplemented
         return self._compare(operator.eq, cast(Extent, other))
 
@@ -273,7 +273,7 @@ def product(extents: Iterable[Extent]) -> Extent:
 
 
 def substitute(item: _T, sizes: Sizes) -> _T:
-    """Replace each `Sym` within tuples and attrs instances. Returns `item` itself if it has none."""
+    """Replace each `Sym` in tuples and attrs instances. Returns `item` itself if it has none."""
     result: Any = item
     if isinstance(item, Sym):
         result = sizes(item)

@@ -173,6 +173,10 @@ class Primitive(Op):
         """The op as an expression of one element of each (broadcast) input, if it is one."""
         return None
 
+    def pieces(self, call: Call, result: View) -> Sequence[View]:
+        """If the output is just its inputs side by side: where each must lie within `result`."""
+        return ()
+
     def needs_range(self, call: Call) -> bool:
         """Whether ordinary inputs can give results beyond half precision's range."""
         return False
@@ -265,7 +269,7 @@ def calls_behind(
     """The calls that `values` need, each after those that it reads, stopping at given values."""
     ordered: list[Call] = []
     seen: set[Call] = set()
-    stack: list[Value | Call] = list(values)[::-1]
+    stack: list[Value | Call] = [*reversed(list(values))]
     while stack:
         item = stack.pop()
         if isinstance(item, Call):

@@ -99,7 +99,7 @@ def _finalize(context: jinja2.runtime.Context, value: object) -> object:
 @functools.cache
 def _templates() -> jinja2.Environment:
     folder = files("clsched.kernels")
-    return jinja2.Environment(
+    environment = jinja2.Environment(
         loader=jinja2.FunctionLoader(lambda name: folder.joinpath(name).read_text("utf-8")),
         undefined=jinja2.StrictUndefined,
         finalize=_finalize,
@@ -107,6 +107,8 @@ def _templates() -> jinja2.Environment:
         lstrip_blocks=True,
         auto_reload=False,
     )
+    environment.globals["names"] = lambda prefix, items: [f"{prefix}{n}" for n in range(len(items))]
+    return environment
 
 
 def render(template: str, context: Mapping[str, Any]) -> str:

@@ -14,6 +14,9 @@ from clsched.tensor import Array, Storage, View
 # Compute queues count from 0.
 UPLOAD_QUEUE, DOWNLOAD_QUEUE, HOST = -1, -2, -3
 
+SCHEDULE = "schedule"
+"""Starts the key of the decision between queue assignments, which only a whole request can time."""
+
 FAULT_WORDS = 4
 """The int32s of a check's cell: a flag, padding, and the offending value as an int64."""
 
@@ -34,7 +37,7 @@ class Download:
 
 @frozen(eq=False)
 class HostCall:
-    """`function(sizes, *arrays)` gets the regions `reads` and returns an array for each of `writes`.
+    """`function(sizes, *arrays)` gets the regions `reads`, and returns the arrays for `writes`.
 
     Each of `writes` is the whole of a storage in row-major order. `work` counts the elements
     that the compiler's own functions touch; it is None for a user's, which may block or be async.
@@ -96,6 +99,8 @@ class Plan:
     """`check(sizes, value)` words the `InputError` for a raised flag."""
     decisions: Mapping[str, tuple[str, ...]]
     """The candidates that were open to each tuning decision, the default first."""
+    element_counts: tuple[Extent, ...]
+    """The size of every tensor that a kernel indexes. None may pass `MAX_ELEMENTS`."""
     scope: Scope
 
 
@@ -109,3 +114,7 @@ def device_writes(action: Action) -> tuple[View, ...]:
     if isinstance(action, Upload):
         return (View.whole(action.storage, (action.storage.size,)),)
     return action.writes if isinstance(action, Launch) else ()
+
+
+def device_regions(action: Action) -> tuple[View, ...]:
+    return (*device_reads(action), *device_writes(action))

@@ -14,7 +14,7 @@ from clsched.formula import Assignment, Result, Term
 from clsched.graph import Call, digest
 from clsched.kernel import DeviceInfo, Launch
 from clsched.plan import FAULT_WORDS, Download, HostCall, Step, Upload
-from clsched.tensor import INT32, Array, DType, Kind, Order, Shape, Storage, View
+from clsched.tensor import FLOAT16, INT32, Array, DType, Kind, Order, Shape, Storage, View
 
 _Variant = TypeVar("_Variant")
 
@@ -25,6 +25,7 @@ class Draft:
 
     device: DeviceInfo
     choices: Mapping[str, str]
+    half: bool
     steps: list[Step] = field(factory=list)
     weights: dict[Storage, Callable[[], Array] | Launch] = field(factory=dict)
     decisions: dict[str, tuple[str, ...]] = field(factory=dict)
@@ -49,6 +50,12 @@ class Draft:
             self.weights[storage] = source(storage)
         return self._by_key[key]
 
+    def decide(self, key: str, candidates: tuple[str, ...]) -> str:
+        """The stored choice if it is among the candidates, or else the first."""
+        self.decisions[key] = candidates
+        choice = self.choices.get(key, "")
+        return choice if choice in candidates else candidates[0]
+
     def need(self, storage: Storage, label: str, *, on_host: bool) -> None:
         """Transfer a finished storage if it was made on the other side."""
         if (storage in self.host_made) != on_host and storage not in self._transferred:
@@ -62,24 +69,38 @@ class Site:
     """One call, with any elementwise users that were fused into it."""
 
     draft: Draft
-    call: Call
+    label: str
     inputs: Sequence[View]
     outputs: Sequence[View]
-    """Write the first through `result` instead if the op takes an epilogue."""
+    """Write the first through `result` instead if the op takes an epilogue.
+
+    An op that is not `placeable` may replace these with views of its own.
+    """
     result: Result
+    anchor: Call | None = None
     _decision: str | None = None
 
     @property
     def device(self) -> DeviceInfo:
         return self.draft.device
 
+    @property
+    def call(self) -> Call:
+        assert self.anchor is not None
+        return self.anchor
+
+    @property
+    def half(self) -> bool:
+        """Whether the operands of a product may be rounded to halves."""
+        return self.draft.half or self.call.outputs[0].dtype == FLOAT16
+
     def code(self) -> Code:
         return Code(self.device)
 
     def emit(self, launch: Launch) -> None:
         for view in launch.reads:
-            self.draft.need(view.storage, self.call.label, on_host=False)
-        self.draft.steps.append(Step(launch, self.call.label, self._decision))
+            self.draft.need(view.storage, self.label, on_host=False)
+        self.draft.steps.append(Step(launch, self.label, self._decision))
 
     def fill(self, result: Result) -> None:
         """Emit a kernel that only evaluates the result's assignments."""
@@ -150,9 +171,9 @@ class Site:
         """Emit a host step. It cannot read weights: take those from `Value.array`."""
         reads = tuple(self._downloadable(view) for view in call.reads)
         for view in reads:
-            self.draft.need(view.storage, self.call.label, on_host=True)
+            self.draft.need(view.storage, self.label, on_host=True)
         self.draft.host_made.update(view.storage for view in call.writes)
-        self.draft.steps.append(Step(evolve(call, reads=reads), self.call.label))
+        self.draft.steps.append(Step(evolve(call, reads=reads), self.label))
 
     def _downloadable(self, view: View) -> View:
         """A download takes a whole storage, whose other pieces may not be written yet."""
@@ -177,10 +198,9 @@ class Site:
         """
         if len(variants) == 1:
             return variants[0]
-        key = self._decision = " ".join(map(_in_size_class, problem))
+        self._decision = " ".join(map(_in_size_class, problem))
         named = {repr(variant): variant for variant in variants}
-        self.draft.decisions[key] = tuple(named)
-        return named.get(self.draft.choices.get(key, ""), variants[0])
+        return named[self.draft.decide(self._decision, tuple(named))]
 
 
 def _in_size_class(item: object) -> str:

@@ -193,15 +193,6 @@ class View:
             )
         )
 
-    def apart_from(self, other: View) -> bool:
-        """Whether two views of one storage are known not to overlap."""
-        for (whole, index), (other_whole, other_index) in zip(self.part, other.part, strict=False):
-            if whole is not other_whole:
-                return False
-            if index != other_index:
-                return True
-        return False
-
     def piece(self, whole: object, index: int) -> View:
         """Declare this view apart from the other pieces of `whole`."""
         return evolve(self, part=(*self.part, (whole, index)))

@@ -16,7 +16,7 @@ from clsched.compiler.trace import trace
 from clsched.errors import InputError, ShapeError
 from clsched.graph import Graph, Value
 from clsched.kernel import DeviceInfo
-from clsched.plan import Plan
+from clsched.plan import Plan, device_regions
 
 __all__ = ["Options", "Signature", "compile_plan", "simplified"]
 
@@ -48,7 +48,7 @@ def compile_plan(
     groups = fuse(outputs)
     layout = choose_layout(groups, outputs, options.precision)
     draft, input_storages, output_views = lower(groups, inputs, outputs, layout, device, options)
-    steps = assign_queues(draft.steps, dependencies(draft.steps, device), device, options.queues)
+    steps = assign_queues(draft, options.queues)
     steps, clocks = add_waits(steps, dependencies(steps, device))
     brought = {input_storages[name] for name in options.device_inputs}
     brought |= {output_views[name].storage for name in options.device_outputs}
@@ -61,5 +61,6 @@ def compile_plan(
         faults=draft.faults if draft.checks else None,
         checks=tuple(draft.checks),
         decisions=draft.decisions,
+        element_counts=tuple({view.size for s in steps for view in device_regions(s.action)}),
         scope=scope,
     )

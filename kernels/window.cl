@@ -1,0 +1,24 @@
+{# Runs its block for each tap of the window whose output positions are the variables o0, o1...
+   The block sees the input positions i0, i1... and `tap`, and only runs where they are inside.
+   Import it with context. #}
+{% macro each_tap(window) %}
+{% for axis in window %}
+{% if axis.taps <= 3 %}
+#pragma unroll
+{% endif %}
+for (int t{{ loop.index0 }} = 0; t{{ loop.index0 }} < {{ axis.taps }}; ++t{{ loop.index0 }}) {
+    const int i{{ loop.index0 }} = o{{ loop.index0 }} * {{ axis.stride }} + t{{ loop.index0 }} * {{ axis.dilation }} - ({{ axis.before }});
+    if ((uint)i{{ loop.index0 }} >= {{ axis.extent }}) continue;
+{% endfor %}
+    const int tap = {% for axis in window %}({% endfor %}0{% for axis in window %} * {{ axis.taps }} + t{{ loop.index0 }}){% endfor %};
+{{ caller() }}
+{% for axis in window %}}{% endfor %}
+
+{% endmacro %}
+
+{# Declares o0, o1... #}
+{% macro positions(expressions) %}
+{% for expression in expressions %}
+const int o{{ loop.index0 }} = {{ expression }};
+{% endfor %}
+{% endmacro %}

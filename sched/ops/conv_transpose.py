@@ -1,0 +1,161 @@
+"""Transposed convolution, as ordinary convolutions that multiply no inserted zeros."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Sequence
+from operator import methodcaller
+
+import numpy as np
+from attrs import evolve, field, frozen
+
+from clsched.errors import ShapeError
+from clsched.extent import Extent, ceil_div
+from clsched.formula import Result
+from clsched.ops.conv import (
+    Convolution,
+    at_tap,
+    by_group,
+    check_operands,
+    check_ranks,
+    grouped_result,
+    lower_convolution,
+    widened,
+)
+from clsched.ops.products import Product, lower_product
+from clsched.ops.window import (
+    Axis,
+    Padding,
+    PerAxis,
+    Window,
+    explicit_pads,
+    frozen_setting,
+    is_same_padding,
+    per_axis,
+    split_padding,
+)
+from clsched.site import Site
+from clsched.tensor import Array, Shape, TensorType, View
+
+
+@frozen
+class ConvTranspose(Convolution):
+    """Weights are (C, O / groups, ...). `output_shape`, if given, decides the padding."""
+
+    strides: PerAxis = field(default=1, converter=frozen_setting)
+    dilations: PerAxis = field(default=1, converter=frozen_setting)
+    pads: Padding = field(default=0, converter=frozen_setting)
+    groups: int = 1
+    output_padding: PerAxis = field(default=0, converter=frozen_setting)
+    output_shape: PerAxis | None = field(default=None, converter=frozen_setting)
+
+    def window(self, source: Shape, weights: Shape) -> Window:
+        """Input position i adds to the outputs i * stride - before + tap * dilation."""
+        rank = len(source) - 2
+        strides = per_axis(self.strides, rank, "strides")
+        dilations = per_axis(self.dilations, rank, "dilations")
+        extras = per_axis(self.output_padding, rank, "output_padding", least=0)
+        axes = []
+        for n, (extent, taps) in enumerate(zip(source[2:], map(int, weights[2:]), strict=True)):
+            full = strides[n] * (extent - 1) + extras[n] + (taps - 1) * dilations[n] + 1
+            outputs: Extent
+            before: Extent
+            if self.output_shape or is_same_padding(self.pads):
+                outputs = extent * strides[n]
+                if self.output_shape:
+                    outputs = per_axis(self.output_shape, rank, "output_shape")[n]
+                upper = self.pads in ("SAME", "SAME_UPPER")
+                cut = max(full - outputs, 0)
+                before, _ = split_padding(cut, "SAME_UPPER" if upper else "SAME_LOWER")
+            else:
+                before, after = explicit_pads(self.pads, rank)[n]
+                outputs = full - before - after
+            if outputs < 1:
+                raise ShapeError(f"the padding leaves nothing of the output for {source}")
+            axes.append(Axis(extent, outputs, taps, strides[n], dilations[n], before))
+        return tuple(axes)
+
+    def infer(self, *inputs: TensorType) -> Sequence[TensorType]:
+        source, weights = inputs[:2]
+        check_ranks(source, weights, self.groups)
+        channels = weights.shape[1] * self.groups
+        check_operands(inputs, weights.shape[0], channels)
+        outputs = (axis.outputs for axis in self.window(source.shape, weights.shape))
+        return [TensorType(source.dtype, (source.shape[0], channels, *outputs))]
+
+    def reference(self, *inputs: Array) -> Sequence[Array]:
+        source, weights, *bias = (widened(array) for array in inputs)
+        window = self.window(source.shape, weights.shape)
+        shape = self.infer(*(TensorType(a.dtype, a.shape) for a in inputs))[0].shape
+        total = np.zeros(shape, source.dtype)
+        grouped = source.reshape(
+            len(source), self.groups, len(weights) // self.groups, *source.shape[2:]
+        )
+        for tap in itertools.product(*(range(axis.taps) for axis in window)):
+            matrix = at_tap(weights, tap).reshape(self.groups, -1, weights.shape[1])
+            added = np.einsum("ngc...,gco->ngo...", grouped, matrix)
+            added = added.reshape(*shape[:2], *source.shape[2:])
+            targets = []
+            for number, (axis, index) in enumerate(zip(window, tap, strict=True), 2):
+                at = axis.positions(axis.extent, index)
+                inside = (at >= 0) & (at < int(axis.outputs))
+                added = added.compress(inside, number)
+                targets.append(at[inside])
+            total[np.ix_(*map(np.arange, total.shape[:2]), *targets)] += added
+        return [total + bias[0].reshape(-1, *(1,) * (total.ndim - 2)) if bias else total]
+
+    def lower(self, site: Site) -> None:
+        source, weights = site.inputs[:2]
+        window = self.window(source.shape, weights.shape)
+        source, result = by_group(source, self.groups), grouped_result(site, self.groups)
+        weights = weights.split(0, self.groups, weights.shape[0] // self.groups)
+        weights = weights.transposed((0, *range(2, weights.rank), 1))
+        if all(
+            (a.taps, a.dilation, a.before, a.outputs) == (a.stride, 1, 0, a.extent * a.stride)
+            for a in window
+        ):
+            _lower_tiling(site, source, weights, result, window)
+            return
+        phases = itertools.product(*(range(axis.stride) for axis in window))
+        for number, phase in enumerate(phases):
+            part = evolve(result, view=result.view.piece(site.call, number))
+            _lower_phase(site, source, weights, part, window, phase)
+
+
+def _lower_tiling(site: Site, source: View, weights: View, result: Result, window: Window) -> None:
+    """Each input pixel makes a block of its own: one matrix product with the taps as columns."""
+    rank = len(window)
+
+    def blocks(view: View) -> View:
+        for n, axis in reversed(list(enumerate(window, 2))):
+            view = view.split(n, axis.extent, axis.stride)
+        pixels, taps = range(2, 2 + 2 * rank, 2), range(3, 2 + 2 * rank, 2)
+        return view.transposed((0, 1, *pixels, *taps, view.rank - 1))
+
+    weights = weights.transposed((0, *range(2, 2 + rank), 1, 2 + rank))
+    lower_product(Product(source, weights, result.rearranged(blocks), 1, (), site.half), site)
+
+
+def _lower_phase(
+    site: Site, source: View, weights: View, result: Result, window: Window, phase: Sequence[int]
+) -> None:
+    """The outputs at `phase` modulo the strides only meet some taps, which they see reversed."""
+    axes = []
+    for n, (axis, first) in enumerate(zip(window, phase, strict=True), 2):
+        count = ceil_div(axis.outputs - first, axis.stride)
+        if count <= 0:
+            return
+        result = result.rearranged(methodcaller("sliced", n, first, count, axis.stride))
+        shift = first + int(axis.before)
+        taps = [t for t in range(axis.taps) if (shift - t * axis.dilation) % axis.stride == 0]
+        if not taps:  # Only the bias reaches these outputs: a sum over no channels.
+            source, weights = (view.sliced(view.rank - 1, 0, 0) for view in (source, weights))
+            taps = [0]
+        common = math.gcd(axis.stride, axis.dilation)
+        weights = weights.sliced(n, taps[-1], len(taps), -axis.stride // common)
+        dilation = axis.dilation // common
+        before = (taps[-1] * axis.dilation - shift) // axis.stride
+        after = count + (len(taps) - 1) * dilation - before - axis.extent
+        axes.append(Axis(axis.extent, count, len(taps), 1, dilation, before, after))
+    lower_convolution(site, source, weights, result, tuple(axes))

@@ -1,0 +1,118 @@
+"""Max and average pooling."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Literal
+
+import numpy as np
+from attrs import evolve, field, frozen
+
+from clsched.ctype import computed_dtype, literal
+from clsched.errors import ModelError, ShapeError
+from clsched.extent import multiple_of, product
+from clsched.graph import AxisMap, Call, Primitive, Value
+from clsched.ops.reduce import Reduce
+from clsched.ops.window import (
+    Padding,
+    PerAxis,
+    Window,
+    frozen_setting,
+    gathered,
+    per_axis,
+    slide,
+    tap_count,
+)
+from clsched.site import Site
+from clsched.tensor import Array, DType, Order, Shape, TensorType, channels_last
+
+
+@frozen
+class Pool(Primitive):
+    """Pools an (N, C, ...) tensor. With no `kernel` the window is the whole input.
+
+    An average never counts cells beyond the padding. A window with no cell gives 0 for an
+    average, and the lowest value for a maximum.
+    """
+
+    mode: Literal["max", "average"]
+    kernel: PerAxis | None = field(default=None, converter=frozen_setting)
+    strides: PerAxis = field(default=1, converter=frozen_setting)
+    dilations: PerAxis = field(default=1, converter=frozen_setting)
+    pads: Padding = field(default=0, converter=frozen_setting)
+    ceil_mode: bool = False
+    count_padding: bool = False
+
+    takes_epilogue = True
+
+    def expand(self, *inputs: Value) -> Sequence[Value]:
+        (source,) = inputs
+        if self.mode not in ("max", "average"):
+            raise ModelError(f"a pool's mode is 'max' or 'average', not {self.mode!r}")
+        if source.rank < 3:
+            raise ShapeError(f"a pool needs (N, C, ...), not {source.shape}")
+        if self.kernel is None:
+            kind = "max" if self.mode == "max" else "mean"
+            return Reduce(kind, tuple(range(2, source.rank)), keepdims=True).expand(source)
+        return super().expand(source)
+
+    def window(self, shape: Shape) -> Window:
+        assert self.kernel is not None
+        kernel = per_axis(self.kernel, len(shape) - 2, "the kernel's shape")
+        return slide(shape[2:], kernel, self.strides, self.dilations, self.pads, self.ceil_mode)
+
+    def infer(self, *inputs: TensorType) -> Sequence[TensorType]:
+        (source,) = inputs
+        if self.mode == "average" and source.dtype.kind != "f":
+            raise ModelError(f"an average pool needs floats, not {source.dtype}")
+        outputs = (axis.outputs for axis in self.window(source.shape))
+        return [TensorType(source.dtype, (*source.shape[:2], *outputs))]
+
+    def reference(self, *inputs: Array) -> Sequence[Array]:
+        (source,) = inputs
+        window = self.window(source.shape)
+        if self.mode == "max":
+            lowest = _lowest(source.dtype).item()
+            return [np.max([cells for _, cells in gathered(source, window, lowest)], axis=0)]
+        total = sum(cells for _, cells in gathered(source.astype(np.float64), window, 0))
+        if self.count_padding:
+            window = tuple(
+                evolve(a, extent=a.before + a.extent + a.after, before=0) for a in window
+            )
+        counted = np.ones([int(axis.extent) for axis in window])
+        return [total / np.maximum(sum(cells for _, cells in gathered(counted, window, 0)), 1)]
+
+    def lower(self, site: Site) -> None:
+        order = channels_last(site.inputs[0].rank)
+        window = self.window(site.inputs[0].shape)
+        source = site.inputs[0].transposed(order)
+        result = site.result.rearranged(lambda view: view.transposed(order))
+        *pixels, channels = result.view.shape
+        width = site.device.vector_width
+        while not multiple_of(channels, width):
+            width //= 2
+        code = site.code()
+        grid = (*pixels, channels // width)
+        launch = code.launch_items(
+            "pool",
+            product(grid),
+            width * tap_count(window),
+            pool=self,
+            window=window,
+            source=code.read(source),
+            out=code.result(result),
+            grid=code.unravel("item", grid),
+            width=width,
+            lowest=literal(_lowest(computed_dtype(source.dtype))),
+        )
+        site.emit(launch)
+
+    def order(self, call: Call, inputs: Sequence[Order]) -> Order:
+        return channels_last(call.outputs[0].rank)
+
+    def axis_maps(self, call: Call) -> Sequence[AxisMap]:
+        return [(0, 1, *(None,) * (call.inputs[0].rank - 2))]
+
+
+def _lowest(dtype: DType) -> Array:
+    return np.array(-np.inf if dtype.kind == "f" else np.iinfo(dtype).min, dtype)

@@ -1,0 +1,106 @@
+"""Convolutions and matrix products as one problem: an implicit GEMM."""
+
+from __future__ import annotations
+
+from typing import Protocol
+
+from attrs import frozen
+
+from clsched.codegen import Access, Code, Output
+from clsched.extent import Extent, product
+from clsched.formula import Result
+from clsched.ops.weights import WeightLayout, packed
+from clsched.ops.window import Window, tap_count
+from clsched.site import Site
+from clsched.tensor import DType, View
+
+
+@frozen
+class Product:
+    """result[b, s, p, n] = the sum over t and c of source[b, s, p + t, c] * weights[b, n, t, c]
+
+    source is (*batches, *samples, *spatial, channels), with a spatial axis for each of `window`;
+    weights is (*batches, *columns, *taps, channels);
+    result is (*batches, *samples, *outputs, *columns).
+    A matrix product has no window, and a grouped convolution's groups are a batch axis.
+    """
+
+    source: View
+    weights: View
+    result: Result
+    batch_rank: int = 0
+    window: Window = ()
+    half: bool = False
+    """Whether operands may be rounded to halves. Sums are in float32 all the same."""
+
+    @property
+    def batches(self) -> Extent:
+        return product(self.source.shape[: self.batch_rank])
+
+    @property
+    def row_shape(self) -> tuple[Extent, ...]:
+        """The samples as one extent, and then the window's outputs."""
+        samples = self.source.shape[self.batch_rank : -1 - len(self.window)]
+        return (product(samples), *(axis.outputs for axis in self.window))
+
+    @property
+    def rows(self) -> Extent:
+        return product(self.row_shape)
+
+    @property
+    def columns(self) -> Extent:
+        return product(self.result.view.shape[self.source.rank - 1 :])
+
+    @property
+    def channels(self) -> Extent:
+        return self.source.shape[-1]
+
+    @property
+    def depth(self) -> Extent:
+        return tap_count(self.window) * self.channels
+
+    @property
+    def flops(self) -> Extent:
+        return 2 * self.batches * self.rows * self.columns * self.depth
+
+    def describe(self) -> tuple[object, ...]:
+        """What a tuning choice holds for."""
+        window = tuple((a.outputs, a.taps, a.stride, a.dilation) for a in self.window)
+        sizes = (self.batches, self.rows, self.columns, self.channels)
+        memory = (self.source.dtype, self.result.view.dtype, len(self.result.operands))
+        return ("product", *sizes, window, *memory, self.half)
+
+    def read_source(self, code: Code) -> Access:
+        """With the coordinates batch, sample, one for each spatial axis, and channel."""
+        spatial = self.source.rank - 1 - len(self.window)
+        rest = ((axis,) for axis in range(spatial, self.source.rank))
+        return code.read(
+            self.source, range(self.batch_rank), range(self.batch_rank, spatial), *rest
+        )
+
+    @property
+    def weight_groups(self) -> tuple[range, ...]:
+        """The axes of the weights' batch, column, tap and channel."""
+        last = self.weights.rank - 1
+        taps = last - len(self.window)
+        batch = self.batch_rank
+        return range(batch), range(batch, taps), range(taps, last), range(last, last + 1)
+
+    def pack_weights(self, site: Site, layout: WeightLayout, dtype: DType) -> View:
+        return packed(site, self.weights, self.weight_groups, layout, dtype)
+
+    def write_result(self, code: Code) -> Output:
+        """With the coordinates batch, row and column."""
+        columns = self.source.rank - 1
+        return code.result(
+            self.result,
+            range(self.batch_rank),
+            range(self.batch_rank, columns),
+            range(columns, self.result.view.rank),
+        )
+
+
+class Variant(Protocol):
+    """One way to compute a product: a frozen attrs class, whose repr names it in tuning."""
+
+    def lower(self, problem: Product, site: Site) -> None: ...
