@@ -50,29 +50,109 @@ def _divide(a: Array, b: Array) -> Any:
     return np.where(b == 0, np.zeros_like(a), a // divisor + np.asarray(inexact).astype(a.dtype))
 
 
+def _remainder(sign_of_divisor: bool) -> Callable[[Array, Array], Any]:
+    def reference(a: Array, b: Array) -> Any:
+        if a.dtype.kind == "f":
+            return np.mod(a, b) if sign_of_divisor else np.fmod(a, b)
+        divisor = np.where(b == 0, np.ones_like(b), b)
+        return a % divisor if sign_of_divisor else a - _divide(a, divisor) * divisor
+
+    return reference
+
+
+def _power(base: Array, exponent: Array) -> Any:
+    if base.dtype.kind == "f":
+        return np.power(base, exponent)
+    whole = np.power(base, np.where(exponent < 0, exponent & 1, exponent))
+    return np.where((exponent < 0) & (np.abs(base) != 1), np.zeros_like(whole), whole)
+
+
 def _erf(x: Array) -> Any:
     return np.vectorize(math.erf, otypes=[float])(x)
+
+
+def _sigmoid(x: Array) -> Any:
+    return 1 / (1 + np.exp(-x))
+
+
+def _gelu_tanh(x: Array) -> Any:
+    return x / 2 * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)))
+
+
+def _real(reference: Callable[..., Any], snippet: str, **flags: Any) -> Function:
+    return Function(1, lambda x: reference(x.astype(np.float64)), snippet, **flags)
+
+
+def _rounding(reference: Callable[..., Any], name: str) -> Function:
+    return Function(1, reference, f"{name}({{0}})", "{0}", "{0}")
+
+
+def _bitwise(arity: int, reference: Callable[..., Any], snippet: str) -> Function:
+    return Function(arity, reference, None, snippet, snippet)
+
+
+def _wrapping(arity: int, reference: Callable[..., Any], snippet: str) -> Function:
+    """Signed overflow is undefined in C, so signed integers take a detour."""
+    signed = snippet.replace("{0}", "(u{T}){0} * 1u")
+    unsigned = snippet.replace("{0}", "{0} * 1u")
+    return Function(arity, reference, snippet, signed, unsigned, on_extents=True)
 
 
 _MAX = "({0} < {1} || {1} != {1}) ? {1} : {0}"
 _MIN = "({1} < {0} || {1} != {1}) ? {1} : {0}"
 _RAISED = "({0} < {1} ? {1} : {0})"
+_NEGATED = "-(u{T}){0}"
+_REMAINDER = "({1} == 0 || {1} == -1 ? 0 : {0} % {1})"
+_UNSIGNED_REMAINDER = "{1} == 0 ? 0 : {0} % {1}"
+_TOO_FAR = "(ulong){1} >= 8 * sizeof({T})"
+_BUILT_IN = ("expm1", "log", "sqrt", "sin", "cos", "tan", "sinh", "cosh")
+_INVERSES = ("sin", "cos", "tan", "sinh", "cosh", "tanh")
+
+
+def _floored(remainder: str) -> str:
+    """Give a truncated remainder the divisor's sign."""
+    other_sign = f"({remainder} < ({{T}})0) != ({{1}} < ({{T}})0)"
+    return f"{remainder} != ({{T}})0 && {other_sign} ? {remainder} + {{1}} : {remainder}"
+
 
 FUNCTIONS: dict[str, Function] = {
-    "add": _numeric(2, np.add, "{0} + {1}"),
-    "sub": _numeric(2, np.subtract, "{0} - {1}"),
-    "mul": _numeric(2, np.multiply, "{0} * {1}"),
+    "add": _wrapping(2, np.add, "{0} + {1}"),
+    "sub": _wrapping(2, np.subtract, "{0} - {1}"),
+    "mul": _wrapping(2, np.multiply, "{0} * {1}"),
     # A CPU traps on both x / 0 and the smallest integer / -1.
     "div": Function(
         2,
         _divide,
         "{0} / {1}",
-        "{1} == 0 ? 0 : {1} == -1 ? -{0} : {0} / {1}",
+        f"{{1}} == 0 ? 0 : {{1}} == -1 ? ({{T}}){_NEGATED} : {{0}} / {{1}}",
         "{1} == 0 ? 0 : {0} / {1}",
         on_extents=True,
     ),
-    "neg": _numeric(1, np.negative, "-{0}"),
+    "mod": Function(
+        2,
+        _remainder(sign_of_divisor=True),
+        f"fmod({{0}}, {{1}}) == ({{T}})0 ? copysign(({{T}})0, {{1}}) : {_floored('fmod({0}, {1})')}",
+        _floored(_REMAINDER),
+        _UNSIGNED_REMAINDER,
+        on_extents=True,
+    ),
+    "fmod": Function(
+        2,
+        _remainder(sign_of_divisor=False),
+        "fmod({0}, {1})",
+        _REMAINDER,
+        _UNSIGNED_REMAINDER,
+        on_extents=True,
+    ),
+    "square": Function(1, np.square, "{0} * {0}", grows=True),
+    "neg": Function(1, np.negative, "-{0}", _NEGATED, "-{0}", on_extents=True),
     "abs": Function(1, np.abs, "fabs({0})", "abs({0})", "{0}", on_extents=True),
+    "sign": Function(
+        1, np.sign, "{0} != {0} ? {0} : sign({0})", "({0} > 0) - ({0} < 0)", "{0} > 0"
+    ),
+    "floor": _rounding(np.floor, "floor"),
+    "ceil": _rounding(np.ceil, "ceil"),
+    "round": _rounding(np.rint, "rint"),
     "max": _numeric(2, np.maximum, _MAX),
     "min": _numeric(2, np.minimum, _MIN),
     "clip": _numeric(
@@ -84,18 +164,45 @@ FUNCTIONS: dict[str, Function] = {
     "relu6": _numeric(
         1, lambda x: np.clip(x, 0, 6), "{0} < ({T})0 ? ({T})0 : {0} > ({T})6 ? ({T})6 : {0}"
     ),
-    "sigmoid": Function(1, lambda x: 1 / (1 + np.exp(-x)), "({T})1 / (({T})1 + exp(-{0}))"),
-    "tanh": Function(1, np.tanh, "tanh({0})"),
-    "erf": Function(1, _erf, "erf({0})"),
-    "exp": Function(1, np.exp, "exp({0})", grows=True),
-    "log": Function(1, np.log, "log({0})"),
-    "sqrt": Function(1, np.sqrt, "sqrt({0})"),
-    "pow": Function(2, np.power, "pow({0}, {1})", grows=True),
+    "prelu": _numeric(
+        2, lambda x, slope: np.where(x < 0, x * slope, x), "{0} < ({T})0 ? {0} * {1} : {0}"
+    ),
+    "elu": Function(
+        2,
+        lambda x, alpha: np.where(x < 0, alpha * np.expm1(x), x),
+        "{0} < ({T})0 ? {1} * expm1({0}) : {0}",
+    ),
+    "sigmoid": _real(_sigmoid, "({T})1 / (({T})1 + exp(-{0}))"),
+    "silu": _real(lambda x: x * _sigmoid(x), "{0} / (({T})1 + exp(-{0}))"),
+    "gelu": _real(
+        lambda x: x / 2 * (1 + _erf(x / math.sqrt(2))),
+        "({T})0.5f * {0} * (({T})1 + erf({0} * ({T})0.70710678f))",
+    ),
+    "gelu_tanh": _real(
+        _gelu_tanh,
+        "{0} / (({T})1 + exp({0} * (({T})-1.59576912f - ({T})0.0713548163f * {0} * {0})))",
+    ),
+    "softplus": _real(lambda x: np.logaddexp(x, 0), "fmax({0}, ({T})0) + log1p(exp(-fabs({0})))"),
+    "tanh": _real(np.tanh, "tanh({0})"),
+    "erf": _real(_erf, "erf({0})"),
+    "exp": _real(np.exp, "exp({0})", grows=True),
+    **{name: _real(getattr(np, name), f"{name}({{0}})") for name in _BUILT_IN},
+    **{f"a{name}": _real(getattr(np, f"arc{name}"), f"a{name}({{0}})") for name in _INVERSES},
+    "pow": Function(2, _power, "pow({0}, {1})", "whole_power({0}, {1})", grows=True),
+    "is_nan": Function(1, np.isnan, "{0} != {0}", predicate=True),
     "equal": _comparison(np.equal, "=="),
     "less": _comparison(np.less, "<"),
     "less_equal": _comparison(np.less_equal, "<="),
     "and": Function(2, np.logical_and, bools="{0} && {1}", on_extents=True),
     "or": Function(2, np.logical_or, bools="{0} || {1}", on_extents=True),
+    "xor": Function(2, np.logical_xor, bools="!{0} != !{1}"),
     "not": Function(1, np.logical_not, bools="!{0}", on_extents=True),
     "where": _numeric(3, np.where, "{0} ? {1} : {2}", bools="{0} ? {1} : {2}", conditions=1),
+    "bitwise_and": _bitwise(2, np.bitwise_and, "{0} & {1}"),
+    "bitwise_or": _bitwise(2, np.bitwise_or, "{0} | {1}"),
+    "bitwise_xor": _bitwise(2, np.bitwise_xor, "{0} ^ {1}"),
+    "bitwise_not": _bitwise(1, np.invert, "~{0}"),
+    # OpenCL C takes the distance modulo the width.
+    "shift_left": _bitwise(2, np.left_shift, f"{_TOO_FAR} ? 0 : (ulong){{0}} << {{1}}"),
+    "shift_right": _bitwise(2, np.right_shift, f"{_TOO_FAR} ? -({{0}} < 0) : {{0}} >> {{1}}"),
 }

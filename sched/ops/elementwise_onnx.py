@@ -1,0 +1,194 @@
+"""ONNX's elementwise operators, activations and casts."""
+
+from __future__ import annotations
+
+import functools
+import math
+
+from clsched.ctype import computed_dtype
+from clsched.errors import ModelError
+from clsched.graph import Value, constant
+from clsched.ops.converter import OnnxNode, converts
+from clsched.ops.elementwise import Cast, Elementwise, apply
+from clsched.tensor import FLOAT32, FLOAT64, INT64
+
+_SAME_NAME = """Add Sub Mul Div Neg Abs Sign Floor Ceil Round Relu PRelu Sigmoid Softplus Tanh Erf
+    Exp Log Sqrt Sin Cos Tan Sinh Cosh Asin Acos Atan Asinh Acosh Atanh Equal Less And Or Xor Not
+    Where"""
+_FUNCTIONS = {name: name.lower() for name in _SAME_NAME.split()} | {
+    "IsNaN": "is_nan",
+    "LessOrEqual": "less_equal",
+    "BitwiseAnd": "bitwise_and",
+    "BitwiseOr": "bitwise_or",
+    "BitwiseXor": "bitwise_xor",
+    "BitwiseNot": "bitwise_not",
+}
+_MAX_PRODUCT = 8
+"""Whole exponents up to this become products, whose rounding errors stay within `pow`'s."""
+
+
+@converts(*_FUNCTIONS)
+def _function(node: OnnxNode, *inputs: Value) -> Value:
+    if node.get("broadcast") and node.get("axis") is not None:
+        raise ModelError("broadcasting along an axis is not supported: convert to opset 7 or later")
+    return Elementwise(_FUNCTIONS[node.op_type])(*inputs)
+
+
+@converts("Greater", "GreaterOrEqual")
+def _greater(node: OnnxNode, a: Value, b: Value) -> Value:
+    return apply("less" if node.op_type == "Greater" else "less_equal", b, a)
+
+
+@converts("Sum", "Mean", "Max", "Min")
+def _variadic(node: OnnxNode, *inputs: Value) -> Value:
+    function = Elementwise({"Max": "max", "Min": "min"}.get(node.op_type, "add"))
+    total = functools.reduce(function, inputs)
+    return apply("div", total, len(inputs)) if node.op_type == "Mean" else total
+
+
+@converts("Mod")
+def _mod(node: OnnxNode, a: Value, b: Value) -> Value:
+    return apply("fmod" if node["fmod"] else "mod", a, b)
+
+
+@converts("BitShift")
+def _bit_shift(node: OnnxNode, x: Value, distance: Value) -> Value:
+    return apply(f"shift_{node['direction'].lower()}", x, distance)
+
+
+@converts("Reciprocal")
+def _reciprocal(node: OnnxNode, x: Value) -> Value:
+    return apply("div", 1, x)
+
+
+@converts("Pow")
+def _pow(node: OnnxNode, base: Value, exponent: Value) -> Value:
+    if base.dtype.kind == "f":
+        if exponent.key and exponent.size == 1 and exponent.rank <= base.rank:
+            return power(base, float(exponent.array().item()))
+        working = computed_dtype(base.dtype)
+    elif exponent.dtype.kind == "f":
+        working = FLOAT64
+    else:
+        working = INT64
+    return Cast(base.dtype)(apply("pow", Cast(working)(base), Cast(working)(exponent)))
+
+
+def power(base: Value, exponent: float) -> Value:
+    """A float tensor to a constant power."""
+    if exponent == 0.5:
+        return apply("sqrt", base)
+    if exponent in (-0.5, -1):
+        return apply("div", 1, power(base, -exponent))
+    if exponent == 1:
+        return base
+    if exponent not in range(2, _MAX_PRODUCT + 1):
+        wide = Cast(computed_dtype(base.dtype))(base)
+        return Cast(base.dtype)(apply("pow", wide, exponent))
+    if exponent % 2:
+        return apply("mul", power(base, exponent - 1), base)
+    return apply("square", power(base, exponent // 2))
+
+
+@converts("IsInf")
+def _is_inf(node: OnnxNode, x: Value) -> Value:
+    x = Cast(FLOAT64 if x.dtype == FLOAT64 else FLOAT32)(x)
+    if node["detect_positive"] and node["detect_negative"]:
+        return apply("equal", apply("abs", x), math.inf)
+    target = math.inf if node["detect_positive"] else -math.inf
+    return apply(
+        "equal", x, target if node["detect_positive"] or node["detect_negative"] else math.nan
+    )
+
+
+@converts("Clip")
+def _clip(node: OnnxNode, x: Value, low: Value | None = None, high: Value | None = None) -> Value:
+    if node.opset < 11:
+        low, high = (
+            None if node.get(name) is None else constant(node[name], x.dtype)
+            for name in ("min", "max")
+        )
+    if low is not None and high is not None:
+        return apply("clip", x, low, high)
+    if low is not None:
+        return apply("max", x, low)
+    return x if high is None else apply("min", x, high)
+
+
+@converts("Cast")
+def _cast(node: OnnxNode, x: Value) -> Value:
+    from onnx.helper import tensor_dtype_to_np_dtype
+
+    return Cast(tensor_dtype_to_np_dtype(node["to"]))(x)
+
+
+@converts("CastLike")
+def _cast_like(node: OnnxNode, x: Value, like: Value) -> Value:
+    return Cast(like.dtype)(x)
+
+
+@converts("LeakyRelu")
+def _leaky_relu(node: OnnxNode, x: Value) -> Value:
+    return apply("prelu", x, node["alpha"])
+
+
+@converts("Elu")
+def _elu(node: OnnxNode, x: Value) -> Value:
+    return apply("elu", x, node["alpha"])
+
+
+@converts("Selu")
+def _selu(node: OnnxNode, x: Value) -> Value:
+    return apply("mul", apply("elu", x, node["alpha"]), node["gamma"])
+
+
+@converts("Celu")
+def _celu(node: OnnxNode, x: Value) -> Value:
+    alpha = node["alpha"]
+    curve = apply("mul", apply("expm1", apply("div", x, alpha)), alpha)
+    return apply("add", apply("relu", x), apply("min", curve, 0))
+
+
+@converts("ThresholdedRelu")
+def _thresholded_relu(node: OnnxNode, x: Value) -> Value:
+    return apply("where", apply("less", node["alpha"], x), x, 0)
+
+
+@converts("HardSigmoid")
+def _hard_sigmoid(node: OnnxNode, x: Value) -> Value:
+    return hard_sigmoid(x, node["alpha"], node["beta"])
+
+
+def hard_sigmoid(x: Value, alpha: float, beta: float) -> Value:
+    return apply("clip", apply("add", apply("mul", x, alpha), beta), 0, 1)
+
+
+@converts("HardSwish")
+def _hard_swish(node: OnnxNode, x: Value) -> Value:
+    return apply("mul", x, hard_sigmoid(x, 1 / 6, 0.5))
+
+
+@converts("Softsign")
+def _softsign(node: OnnxNode, x: Value) -> Value:
+    return apply("div", x, apply("add", apply("abs", x), 1))
+
+
+@converts("Mish")
+def _mish(node: OnnxNode, x: Value) -> Value:
+    return apply("mul", x, apply("tanh", apply("softplus", x)))
+
+
+@converts("Swish")
+def _swish(node: OnnxNode, x: Value) -> Value:
+    return swish(x, node["alpha"])
+
+
+def swish(x: Value, alpha: float) -> Value:
+    if alpha == 1:
+        return apply("silu", x)
+    return apply("mul", x, apply("sigmoid", apply("mul", x, alpha)))
+
+
+@converts("Gelu")
+def _gelu(node: OnnxNode, x: Value) -> Value:
+    return apply({"none": "gelu", "tanh": "gelu_tanh"}[node["approximate"]], x)
