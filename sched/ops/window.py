@@ -35,6 +35,10 @@ class Axis:
         """For references: where a tap lies for each of `count` steps of the window."""
         return np.arange(int(count)) * self.stride + tap * self.dilation - int(self.before)
 
+    def reach(self, count: Extent) -> Extent:
+        """How many positions `count` neighbouring windows span."""
+        return (count - 1) * self.stride + (self.taps - 1) * self.dilation + 1
+
     @property
     def padded(self) -> bool:
         """Whether a window may reach outside the input."""

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 from clsched.ctype import computed_dtype
 from clsched.kernel import DeviceInfo
-from clsched.ops.products import depthwise, tensor_cores
+from clsched.ops.products import depthwise, tensor_cores, vectors
 from clsched.ops.products.direct import Direct
 from clsched.ops.products.problem import Product, Variant
 from clsched.site import Site
@@ -15,6 +15,7 @@ __all__ = ["Product", "lower_product"]
 _FAMILIES: Sequence[Callable[[Product, DeviceInfo], Sequence[Variant]]] = (
     depthwise.variants,
     tensor_cores.variants,
+    vectors.variants,
 )
 """Each lists its candidates, best guess first. The first family that has any gets the product."""
 

@@ -1,0 +1,38 @@
+"""Takes the padding out of a convolution by writing it around a copy of the source."""
+
+from attrs import evolve
+
+from clsched.extent import product, typical
+from clsched.kernel import Launch
+from clsched.ops.products.problem import Product
+from clsched.ops.window import Axis
+from clsched.site import Site
+from clsched.tensor import DType, View
+
+
+def without_padding(problem: Product, site: Site, dtype: DType) -> Product:
+    """The same product over a dense source that holds all that the windows reach."""
+    window = tuple(
+        Axis(a.reach(a.outputs), a.outputs, a.taps, a.stride, a.dilation) for a in problem.window
+    )
+    extents = [axis.extent for axis in window]
+    shape = (*problem.source.shape[: -1 - len(window)], *extents, problem.channels)
+
+    def make(target: View) -> Launch:
+        code = site.code()
+        span = extents[-1] if site.device.is_cpu else 1
+        grid = (problem.batches, problem.row_shape[0], *extents[:-1], extents[-1] // span)
+        return code.launch_items(
+            "products/bordered",
+            product(grid),
+            typical(span * problem.channels),
+            problem=problem,
+            span=span,
+            grid=code.unravel("item", grid),
+            source=problem.read_source(code),
+            target=code.write(target, range(target.rank)),
+        )
+
+    recipe = ("bordered", *(axis.before for axis in problem.window))
+    source = site.derived(problem.source, recipe, dtype, shape, make)
+    return evolve(problem, source=source, window=window)

@@ -1,0 +1,138 @@
+"""Products on a CPU: a block of results stays in SIMD registers for the whole sum."""
+
+from __future__ import annotations
+
+import numpy as np
+from attrs import evolve, frozen
+
+from clsched.extent import Extent, Sym, ceil_div, multiple_of, product, same, typical
+from clsched.kernel import DeviceInfo
+from clsched.ops.products.bordered import without_padding
+from clsched.ops.products.problem import Product
+from clsched.ops.weights import WeightLayout
+from clsched.site import Site
+from clsched.tensor import FLOAT32
+
+_MOST_ROWS = 8
+"""Each row takes a general register for its pointer."""
+_SHORT_RUN = 8
+"""With fewer channels, finding each tap's pixels costs more than a padded copy of the source."""
+_TILE_FLOPS = 1 << 18
+"""Less work than this does not pay for handing a tile to a core."""
+
+
+@frozen
+class Vectors:
+    """A block is `rows` by `panels`. A panel of the weights is `vectors` of `width` columns."""
+
+    rows: int
+    vectors: int
+    width: int
+    panels: int = 1
+
+    @property
+    def panel(self) -> int:
+        return self.vectors * self.width
+
+    @property
+    def columns(self) -> int:
+        return self.panels * self.panel
+
+    def lower(self, problem: Product, site: Site) -> None:
+        layout = WeightLayout((("g", None), ("o", None), ("r", None), ("o", self.panel)))
+        weights = problem.pack_weights(site, layout, FLOAT32)
+        depth, flops = problem.depth, problem.flops
+        problem = _as_runs(problem, site)
+        code = site.code()
+        zeros = None
+        if any(axis.padded for axis in problem.window):
+            zeros = code.read(site.table(np.zeros(int(problem.channels), FLOAT32)))
+        rows, columns = self._tile(problem, site.device)
+        grid = (ceil_div(problem.rows, rows), ceil_div(problem.columns, columns))
+        # Neighbouring tiles go to one core. They share whichever operand is the larger.
+        by_rows = typical(problem.rows * problem.channels) >= typical(problem.columns * depth)
+        counts = [code.argument(count) for count in (grid if by_rows else grid[::-1])]
+        launch = code.launch(
+            "products/vectors",
+            tiles=problem.batches * product(grid),
+            threads=1,
+            flops=flops,
+            variant=self,
+            problem=problem,
+            counts=counts,
+            by_rows=by_rows,
+            tile_rows=code.argument(rows),
+            tile_columns=code.argument(columns),
+            ragged=not multiple_of(problem.columns, self.width),
+            whole_blocks=multiple_of(problem.columns, self.columns),
+            source=problem.read_source(code),
+            weights=code.read(weights),
+            zeros=zeros,
+            out=problem.write_result(code),
+        )
+        site.emit(launch)
+
+    def _tile(self, problem: Product, device: DeviceInfo) -> tuple[int, int]:
+        """A tile's rows and columns. Its weights stay in the core's cache while its rows pass."""
+        depth, batches = typical(problem.depth), typical(problem.batches)
+        down = _blocks(problem.rows, self.rows)
+        across = _blocks(problem.columns, self.columns)
+        fitting = max(1, device.cache_bytes // 4 // (4 * depth * self.columns))
+        wanted = min(16 * device.compute_units, typical(problem.flops) // _TILE_FLOPS)
+        tiles = [1, -(-across // fitting)]
+        while batches * tiles[0] * tiles[1] < wanted and (tiles[0] < down or tiles[1] < across):
+            tall = down * self.rows / tiles[0] > across * self.columns / tiles[1] / 2
+            tiles[0 if tiles[1] >= across or (tall and tiles[0] < down) else 1] *= 2
+        return -(-down // tiles[0]) * self.rows, -(-across // tiles[1]) * self.columns
+
+
+def _blocks(extent: Extent, size: int) -> int:
+    return max(1, -(-typical(extent) // size))
+
+
+def _as_runs(problem: Product, site: Site) -> Product:
+    """The problem with a float32 source, and as many neighbouring taps as possible as channels.
+
+    The weights are left as they were. Where padding remains, channels are contiguous and fixed.
+    """
+    source, channels = problem.source, problem.channels
+    if any(axis.padded for axis in problem.window) and (
+        isinstance(channels, Sym) or channels < _SHORT_RUN or not same(source.strides[-1], 1)
+    ):
+        problem = without_padding(problem, site, FLOAT32)
+    elif source.dtype != FLOAT32:
+        problem = evolve(problem, source=site.arranged(source, dtype=FLOAT32))
+    if not problem.window or any(axis.padded for axis in problem.window):
+        return problem
+    source, (*outer, line) = problem.source, problem.window
+    if not same(source.strides[-2] * line.dilation, channels * source.strides[-1]):
+        return problem
+    source = evolve(source, shape=(*source.shape[:-1], channels * line.taps))
+    return evolve(problem, source=source, window=(*outer, evolve(line, taps=1)))
+
+
+def variants(problem: Product, device: DeviceInfo) -> list[Vectors]:
+    if not device.is_cpu:
+        return []
+    width, rows, columns = device.vector_width, typical(problem.rows), typical(problem.columns)
+    while width > 2 and width >= 2 * columns:
+        width //= 2
+    # AVX has 16 registers. AVX-512 and NEON, whose vectors are wider and narrower, have 32.
+    registers = 16 if device.vector_width == 8 else 32
+
+    def tallest(vectors: int) -> int:
+        return min(_MOST_ROWS, (registers - 1 - vectors) // vectors)
+
+    def cost(vectors: int) -> float:
+        """Time for a row. It ignores their number, so that all batch sizes share one layout."""
+        sums, loads = tallest(vectors) * vectors, tallest(vectors) + vectors
+        padded = _blocks(columns, vectors * width) * vectors
+        return padded * (max(sums, loads, 10) + loads / 8) / sums
+
+    found = []
+    for vectors in sorted(range(2 if columns > width else 1, registers // 16 + 3), key=cost)[:2]:
+        height = -(-max(rows, 1) // _blocks(rows, tallest(vectors)))
+        # Few rows leave registers for more panels, and need them to hide the latency of a sum.
+        panels = min(max(1, 8 // (height * vectors)), _blocks(columns, vectors * width))
+        found.append(Vectors(height, vectors, width, panels))
+    return found
