@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+import functools
+import importlib
+import pkgutil
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any, TypeAlias
 
 from attrs import frozen
@@ -46,3 +50,11 @@ def converts(*op_types: str) -> Callable[[Converter], Converter]:
         return converter
 
     return register
+
+
+@functools.cache
+def import_converters() -> None:
+    """Fill `CONVERTERS` from every `<family>_onnx.py`."""
+    for module in pkgutil.iter_modules([str(Path(__file__).parent)]):
+        if module.name.endswith("_onnx"):
+            importlib.import_module(f"{__package__}.{module.name}")

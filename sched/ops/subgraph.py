@@ -1,0 +1,33 @@
+"""Graphs within graphs."""
+
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+from clsched.errors import ModelError
+from clsched.graph import Graph, Node, Value
+
+UNTYPED = np.dtype(object)
+"""The dtype of a subgraph's inputs and outputs: they take the types that they are given."""
+
+
+def needed_nodes(nodes: Sequence[Node], outputs: Iterable[str]) -> list[Node]:
+    """Those of the sorted nodes that the outputs depend on."""
+    needed, kept = set(outputs) - {""}, []
+    for node in reversed(nodes):
+        if not needed.isdisjoint(node.outputs):
+            kept.append(node)
+            needed.update(filter(None, node.inputs))
+    return kept[::-1]
+
+
+def inline(graph: Graph, inputs: Sequence[Value | None]) -> list[Value]:
+    """Trace a subgraph as a part of the node that holds it."""
+    if len(inputs) != len(graph.inputs):
+        raise ModelError(f"its subgraph takes {len(graph.inputs)} inputs, not {len(inputs)}")
+    given = zip(graph.inputs, inputs, strict=True)
+    values = {**graph.constants, **{spec.name: value for spec, value in given if value}}
+    for node in graph.nodes:
+        results = node.op.expand(*(values[name] if name else None for name in node.inputs))
+        values.update(zip(node.outputs, results, strict=False))
+    return [values[spec.name] for spec in graph.outputs]
