@@ -1,12 +1,16 @@
-{% from "items.cl" import each with context %}
-{% call each() %}
-    {{ source.type }} total = {{ "-INFINITY" if kind == "max" else 0 }};
-    for (int n = 0; n < {{ length }}; ++n) {
-        const {{ source.type }} x = {{ source.load("item", "n") }};
-        total = {{ "max(total, x)" if kind == "max" else "total + x" }};
-    }
-{% if kind == "mean" %}
-    total /= {{ length }};
+{% from "rows.cl" import each_row, fetch, total with context %}
+{% call(wide) each_row() %}
+{% if span %}
+    const int first = chunk * {{ span }}, end = min(first + {{ span }}, {{ rows.length }});
+{% else %}
+    const int first = 0, end = {{ rows.length }};
 {% endif %}
-    {{ out.store("total", "item") }}
+{% call total("joined", wide, join, identity, "first", "end") %}
+    {{ fetch(source, wide, identity) }}
+    x = {{ prepare.format("x") }};
+{% endcall %}
+{% if divisor is not none %}
+    joined /= ({{ vector(1) }})({{ divisor }});
+{% endif %}
+    if (live && lane == 0) {{ out.store("convert_%s%s(joined)" % (own, wide if wide > 1 else ""), *rows.at("chunk"), width=wide) }}
 {% endcall %}

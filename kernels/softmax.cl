@@ -1,0 +1,23 @@
+{% from "rows.cl" import each_row, fetch, put, sweep, total, width with context %}
+{% set length = code.number(rows.length) %}
+{% call(wide) each_row() %}
+{% set values = vector(width(wide) | int) %}
+{% if held %}
+    {{ values }} kept[{{ held }}];
+{% endif %}
+{% call total("top", wide, "{0} < {1} ? {1} : {0}", "-INFINITY", 0, length, held) %}
+    {{ fetch(source, wide, "-INFINITY") }}
+    {{ "kept[step] = x;" if held else "" }}
+{% endcall %}
+{% call total("sum", wide, "{0} + {1}", 0, 0, length, held) %}
+    {{ values ~ " x = kept[step];" if held else fetch(source, wide, "-INFINITY") }}
+    x = exp(x - top);
+    {{ "kept[step] = x;" if held and not log else "" }}
+{% endcall %}
+    const {{ vector(wide) }} scale = {{ "log(sum)" if log else "1 / sum" }};
+{% call sweep(0, length, held) %}
+    {{ values ~ " x = kept[step];" if held else fetch(source, wide, "-INFINITY") }}
+    const {{ values }} y = {{ "x - top - scale" if log else "x * scale" if held else "exp(x - top) * scale" }};
+    {{ put(out, wide) }}
+{% endcall %}
+{% endcall %}
