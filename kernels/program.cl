@@ -1,5 +1,8 @@
 {% include "prelude.cl" %}
 
+// Marks where a body first needs the results of other launches, which only a chain waits for.
+#define await_inputs()
+
 {% for text in definitions %}
 {{ text }}
 {% endfor %}
@@ -13,7 +16,7 @@ INLINE void {{ launch.name }}_tile(
 kernel __attribute__((reqd_work_group_size({{ launch.threads }}, 1, 1))) {{ launch.attributes }}
 void {{ launch.name }}({{ launch.parameters | join(", ") }}) {
 {% if launch.local_bytes %}
-    local uint4 scratch[{{ (launch.local_bytes + 15) // 16 }}] __attribute__((aligned(128)));
+    local uint4 scratch[{{ (launch.local_bytes + 15) // 16 }}] __attribute__((aligned({{ 1024 if device.ptx else 128 }})));
 {% else %}
     local uint4* scratch = 0;
 {% endif %}
