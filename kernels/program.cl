@@ -1,15 +1,31 @@
 {% include "prelude.cl" %}
 
-// Marks where a body first needs the results of other launches, which only a chain waits for.
-#define await_inputs()
-
 {% for text in definitions %}
 {{ text }}
 {% endfor %}
+{% if stages %}
+// In a chain, a body marks where it first needs earlier stages' results. No pointer is `restrict`,
+// which would let loads move ahead of that, or through a cache that other groups' writes miss.
+#define await_inputs() { if (awaited) while (count_acquire(gate) < awaited); barrier(CLK_GLOBAL_MEM_FENCE); }
+{% for launch in stages %}
+
+{% if launch.threads < chain_threads %}
+#define barrier(fences) partial_barrier({{ launch.threads }})
+{% endif %}
+INLINE void {{ launch.name }}_stage(
+    const int tile, const int thread, local uchar* scratch, const global int* gate, const int awaited
+    {%- for parameter in launch.parameters %}, {{ parameter | replace(" restrict", "") }}{% endfor %}) {
+{{ launch.body }}
+}
+#undef barrier
+{% endfor %}
+#undef await_inputs
+{% endif %}
+#define await_inputs()
 {% for launch in launches %}
 
-INLINE void {{ launch.name }}_tile(
-    {{ (["const int tile", "const int thread", "local uchar* scratch"] + launch.parameters | list) | join(",\n    ") }}) {
+INLINE void {{ launch.name }}_tile(const int tile, const int thread, local uchar* scratch
+    {%- for parameter in launch.parameters %}, {{ parameter }}{% endfor %}) {
 {{ launch.body }}
 }
 
@@ -19,6 +35,9 @@ void {{ launch.name }}({{ launch.parameters | join(", ") }}) {
     local uint4 scratch[{{ (launch.local_bytes + 15) // 16 }}] __attribute__((aligned({{ 1024 if device.ptx else 128 }})));
 {% else %}
     local uint4* scratch = 0;
+{% endif %}
+{% if launch.resident and device.ptx %}
+    resident_groups({{ launch.resident }});
 {% endif %}
     {{ launch.name }}_tile(get_group_id(0), get_local_id(0), (local uchar*)scratch
         {%- for parameter in launch.parameters %}, {{ parameter.split() | last }}{% endfor %});

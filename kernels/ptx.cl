@@ -78,3 +78,8 @@ INLINE float4 load_shared_result(const global float4* address) {
         : "=f"(x), "=f"(y), "=f"(z), "=f"(w) : "l"(address) : "memory");
     return (float4)(x, y, z, w);
 }
+
+#define partial_barrier(threads) asm volatile("bar.sync 1, " #threads ";" ::: "memory")
+
+// Source cannot bound a kernel's registers: this comment becomes .minnctapersm in the PTX.
+#define resident_groups(count) asm volatile("//resident " #count)

@@ -14,6 +14,8 @@ from attrs import frozen
 from clsched.extent import Extent, Sym, typical
 from clsched.tensor import Storage, View
 
+CHAIN_THREADS = 256
+
 
 @frozen
 class DeviceInfo:
@@ -30,7 +32,8 @@ class DeviceInfo:
     """Floats in a SIMD register on a CPU, or in one wide load on a GPU."""
     cache_bytes: int = 1 << 20
     fp64: bool = False
-    images: bool = False
+    image_texels: int = 0
+    """How many texels an image over a buffer may have; 0 without images."""
     ptx: int = 0
     """NVIDIA's compute capability times ten where inline PTX may be used (80 and up), else 0."""
     concurrent_writes: bool = False
@@ -39,6 +42,11 @@ class DeviceInfo:
     @property
     def is_cpu(self) -> bool:
         return self.kind == "cpu"
+
+    @property
+    def chains(self) -> bool:
+        """Whether work-groups may wait for each other. Only where that has been tested."""
+        return self.ptx == 90
 
     @property
     def launch_seconds(self) -> float:
@@ -69,25 +77,44 @@ class Launch:
     """Source at file scope that the body needs."""
     attributes: str = ""
     """Qualifiers of the entry point, beside its work-group size."""
+    images: frozenset[int] = frozenset()
+    """The positions of the arguments that are bound as read-only RGBA images over their buffer."""
+    resident: int = 0
+    """If set, NVIDIA's compiler leaves registers for this many work-groups on a compute unit."""
+    chainable: bool = True
+    """False if the body asks OpenCL for its place in the grid, or needs many registers."""
+    stages: tuple[Stage, ...] = ()
+    """If this is a chain, what it runs. Its `reads` and `writes` are all of theirs."""
 
     @functools.cached_property
     def name(self) -> str:
         """The entry point. Launches with the same name have the same source."""
         source = (self.body, self.parameters, self.threads, self.local_bytes)
-        text = repr((source, self.definitions, self.attributes))
+        text = repr((source, self.definitions, self.attributes, self.resident))
         return f"{self.family}_{hashlib.blake2b(text.encode(), digest_size=10).hexdigest()}"
 
     def seconds(self, device: DeviceInfo) -> float:
         """A rough duration, good enough to rank branches and to cut a plan into slices."""
+        if self.stages:
+            return sum(stage.launch.seconds(device) for stage in self.stages)
         flops_a_unit, bytes_a_unit = (5e10, 1e10) if device.is_cpu else (1e11, 2e10)
         if device.ptx:
-            flops_a_unit = 1e12
+            flops_a_unit = 2e12
         moved = sum(
             min(typical(view.size), typical(view.storage.size)) * view.dtype.itemsize
             for view in (*self.reads, *self.writes)
         )
         units = max(1, min(device.compute_units, typical(self.tiles)))
         return 3e-6 + max(typical(self.flops) / flops_a_unit, moved / bytes_a_unit) / units
+
+
+@frozen(eq=False)
+class Stage:
+    """A launch within a chain. It is ordered only after its `waits`, which are earlier stages."""
+
+    launch: Launch
+    label: str
+    waits: tuple[int, ...]
 
 
 @jinja2.pass_context
@@ -119,6 +146,12 @@ def render(template: str, context: Mapping[str, Any]) -> str:
 def program_source(launches: Iterable[Launch], device: DeviceInfo) -> str:
     """One program with an entry point for each distinct launch."""
     distinct = {launch.name: launch for launch in launches}.values()
-    definitions = dict.fromkeys(launch.definitions for launch in distinct)
-    context = {"launches": distinct, "definitions": definitions, "device": device}
+    stages = {s.launch.name: s.launch for launch in distinct for s in launch.stages}.values()
+    context = {
+        "launches": distinct,
+        "stages": stages,
+        "chain_threads": CHAIN_THREADS,
+        "definitions": dict.fromkeys(launch.definitions for launch in (*distinct, *stages)),
+        "device": device,
+    }
     return render("program.cl", context)

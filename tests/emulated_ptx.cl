@@ -95,3 +95,4 @@ APART void emulate_wgmma(float* sum, int columns, int thread, const local uchar*
 {% for columns in range(16, 257, 16) %}
 #define warpgroup_mma{{ columns }}(sum, a, b) emulate_wgmma(sum, {{ columns }}, thread, scratch, (a) - scratch, (b) - scratch)
 {% endfor %}
+#define resident_groups(count)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from clsched.compiler.chain import chain_steps
 from clsched.compiler.fold import fold
 from clsched.compiler.fuse import fuse
 from clsched.compiler.hazards import add_waits, dependencies
@@ -48,15 +49,20 @@ def compile_plan(
     groups = fuse(outputs)
     layout = choose_layout(groups, outputs, options.precision)
     draft, input_storages, output_views = lower(groups, inputs, outputs, layout, device, options)
-    steps = assign_queues(draft, options.queues)
+    steps, chained = assign_queues(draft, options.queues)
     steps, clocks = add_waits(steps, dependencies(steps, device))
     brought = {input_storages[name] for name in options.device_inputs}
     brought |= {output_views[name].storage for name in options.device_outputs}
+    buffers = share_buffers(steps, clocks, brought)
+    if chained:
+        steps, counters = chain_steps(steps, buffers, device)
+        steps, _ = add_waits(steps, dependencies(steps, device))
+        buffers += tuple((storage,) for storage in counters)
     return Plan(
         steps=tuple(steps),
         inputs=input_storages,
         outputs=output_views,
-        buffers=share_buffers(steps, clocks, brought),
+        buffers=buffers,
         weights=draft.weights,
         faults=draft.faults if draft.checks else None,
         checks=tuple(draft.checks),

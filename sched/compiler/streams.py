@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from attrs import evolve
 
+from clsched.compiler.chain import can_chain
 from clsched.compiler.hazards import dependencies
 from clsched.extent import typical
 from clsched.graph import digest
@@ -31,28 +32,42 @@ _WORTHWHILE = 0.8
 _Placement = list[tuple[int, int]]  # (step, queue) in the order of enqueueing
 
 
-def assign_queues(draft: Draft, queues: int | None) -> list[Step]:
+def assign_queues(draft: Draft, queues: int | None) -> tuple[list[Step], bool]:
+    """The steps in the order of enqueueing, and whether chains should stand in for the queues."""
     schedule = _Schedule(draft.steps, draft.device)
-    placement = schedule.serial()
+    placements = {"serial": schedule.serial()}
     if queues != 1:
-        spread = schedule.spread(queues or DEFAULT_QUEUES)
-        if queues or _prefers_spread(draft, schedule, placement, spread):
-            placement = spread
-    return [evolve(draft.steps[index], queue=queue) for index, queue in placement]
+        placements["spread"] = schedule.spread(queues or DEFAULT_QUEUES)
+    choice = (
+        "serial" if queues == 1 else "spread" if queues else _choose(draft, schedule, placements)
+    )
+    placement = placements["spread" if choice == "chained" else choice]
+    if choice == "chained":  # Transfers in the middle would cut the chains.
+        ends = {UPLOAD_QUEUE: -1, DOWNLOAD_QUEUE: 1}
+        placement.sort(key=lambda placed: ends.get(placed[1], 0))
+    steps = [evolve(draft.steps[index], queue=queue) for index, queue in placement]
+    return steps, choice == "chained"
 
 
-def _prefers_spread(
-    draft: Draft, schedule: "_Schedule", serial: _Placement, spread: _Placement
-) -> bool:
+def _choose(draft: Draft, schedule: "_Schedule", placements: dict[str, _Placement]) -> str:
     actions = [step.action for step in draft.steps]
     if any(isinstance(action, HostCall) and action.work is None for action in actions):
-        return True  # A user's step may take any time, and must hold up no other branch.
-    if all(queue <= 0 for _, queue in spread) and sum(isinstance(a, Upload) for a in actions) < 2:
-        return False
-    gains = schedule.duration(spread) < _WORTHWHILE * schedule.duration(serial)
-    work = [(a.name, typical(a.tiles)) for a in actions if isinstance(a, Launch)]
-    candidates = ("spread", "serial") if gains else ("serial", "spread")
-    return draft.decide(f"{SCHEDULE} {digest(work).hex()}", candidates) == "spread"
+        return "spread"  # A user's step may take any time, and must hold up no other branch.
+    candidates = ["serial"]
+    uploads = sum(isinstance(action, Upload) for action in actions)
+    if uploads > 1 or any(queue > 0 for _, queue in placements["spread"]):
+        spread, serial = (schedule.duration(placements[name]) for name in ("spread", "serial"))
+        candidates.insert(0 if spread < _WORTHWHILE * serial else 1, "spread")
+    small = sum(can_chain(action, draft.device) for action in actions)
+    if small > 2:
+        mostly = small > _WORTHWHILE * sum(isinstance(action, Launch) for action in actions)
+        candidates.insert(0 if mostly else len(candidates), "chained")
+    if len(candidates) == 1:
+        return "serial"
+    # Not the launches, which depend on other decisions.
+    work = sorted({(step.label, step.decision or "") for step in draft.steps})
+    sizes = [typical(a.storage.size) for a in actions if isinstance(a, Upload | Download)]
+    return draft.decide(f"{SCHEDULE} {digest(work, sizes, draft.half).hex()}", tuple(candidates))
 
 
 def _seconds(action: Action, device: DeviceInfo) -> float:

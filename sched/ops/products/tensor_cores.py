@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import itertools
+import math
+from collections.abc import Iterator
 
 from attrs import evolve, frozen
 
@@ -14,6 +16,7 @@ from clsched.site import Site
 from clsched.tensor import FLOAT16, FLOAT32, INT32, DType, Kind, Storage, View
 
 _LINE_BYTES = 128
+_CANDIDATES = 8
 _TAP_BITS = 30
 """The taps of the padded axes share a word with two flags."""
 
@@ -36,6 +39,11 @@ class TensorCores:
     @property
     def threads(self) -> int:
         return 32 * self.warps_down * self.warps_across
+
+    def registers(self, half: bool) -> int:
+        """About how many a work-item needs."""
+        sums = self.rows * self.columns // self.threads
+        return 48 + (sums if self.warpgroups else sums * 5 // 4 if half else sums * 5 // 2)
 
     def lower(self, problem: Product, site: Site) -> None:
         dtype = _operand_dtype(problem)
@@ -61,7 +69,9 @@ class TensorCores:
             count = product(grid[:-1])
             parts = View.fresh(FLOAT32, (count * self.splits * self.rows * self.columns,))
             shared["partials"] = code.write(parts)
-            shared["arrivals"] = code.write(View.whole(Storage(INT32, count, Kind.ZEROED), (count,)))
+            shared["arrivals"] = code.write(
+                View.whole(Storage(INT32, count, Kind.ZEROED), (count,))
+            )
         definitions = "" if problem.half else render("tf32.cl", {})
         if self.warpgroups:
             definitions = render("wgmma.cl", {"columns": warp_columns})
@@ -92,7 +102,8 @@ class TensorCores:
             out=problem.write_result(code),
             **shared,
         )
-        site.emit(launch)
+        roomy = self.registers(problem.half) > 65536 // (2 * self.threads)
+        site.emit(evolve(launch, resident=0 if roomy else 2, chainable=not roomy))
 
 
 def _operand_dtype(problem: Product) -> DType:
@@ -120,7 +131,74 @@ def _worth_arranging(problem: Product) -> bool:
     return multiple_of(problem.channels, chunk) and typical(problem.depth) > 256
 
 
+def _tilings(problem: Product, device: DeviceInfo) -> Iterator[TensorCores]:
+    """Rows, columns, warps down and across, and stages. Most fit twice in local memory."""
+    if problem.half and device.ptx == 90:
+        for tiling in (
+            (64, 32, 4, 2, 8),
+            (64, 64, 4, 2, 6),
+            (64, 128, 4, 2, 4),
+            (128, 16, 8, 1, 4),
+            (128, 32, 8, 1, 5),
+            (128, 64, 8, 1, 4),
+            (128, 96, 8, 1, 3),
+            (128, 128, 8, 1, 3),
+            (256, 64, 8, 1, 2),
+        ):
+            yield TensorCores(*tiling, warpgroups=True)
+        for tiling in (
+            (128, 128, 8, 1, 6),
+            (128, 192, 8, 1, 5),
+            (128, 256, 8, 1, 4),
+            (256, 128, 8, 1, 4),
+        ):
+            yield TensorCores(*tiling, warpgroups=True, lag=1)
+    for tiling in (
+        (32, 64, 2, 4, 8),
+        (32, 32, 2, 2, 8),
+        (64, 32, 4, 2, 8),
+        (64, 64, 4, 2, 6),
+        (128, 16, 8, 1, 4),
+        (128, 32, 8, 1, 4),
+        (128, 64, 4, 2, 4),
+        (128, 128, 2, 4, 3),
+    ):
+        yield TensorCores(*tiling)
+
+
+def _microseconds(variant: TensorCores, problem: Product, device: DeviceInfo) -> float:
+    """An estimate, fitted to an H100."""
+    line = _LINE_BYTES // _operand_dtype(problem).itemsize
+    batches, rows, columns, depth = map(
+        typical, (problem.batches, problem.rows, problem.columns, problem.depth)
+    )
+    steps = math.ceil(depth / line / variant.splits)
+    tiles = batches * math.ceil(rows / variant.rows) * math.ceil(columns / variant.columns)
+    rounds = math.ceil(tiles * variant.splits / device.compute_units)
+    area = variant.rows * variant.columns
+    loading = (variant.rows + variant.columns) * _LINE_BYTES / 60e3
+    rate = 2.5e6 if variant.warpgroups else 1.5e6 if problem.half else 0.25e6
+    step = 0.03 + max(loading, area * line / rate)
+    merging = 1.5 + variant.splits * area * 4 / 50e3 if variant.splits > 1 else 0
+    return rounds * (0.5 + steps * step + area / 10e3 + merging)
+
+
 def variants(problem: Product, device: DeviceInfo) -> list[TensorCores]:
     if not device.ptx or sum(a.taps for a in problem.window if a.padded) > _TAP_BITS:
         return []
-    return [TensorCores(64, 64, 4, 2, 4)]
+    steps = typical(problem.depth) * _operand_dtype(problem).itemsize // _LINE_BYTES
+    candidates = []
+    for tiling in _tilings(problem, device):
+        fitting = device.local_bytes // ((tiling.rows + tiling.columns) * _LINE_BYTES)
+        tiling = evolve(tiling, stages=min(tiling.stages, fitting))
+        down = math.ceil(typical(problem.rows) / tiling.rows)
+        tiles = (
+            typical(problem.batches) * down * math.ceil(typical(problem.columns) / tiling.columns)
+        )
+        candidates += [
+            evolve(tiling, splits=splits)
+            for splits in (1, 2, 3, 4, 6, 8, 12, 16)
+            if splits == 1 or (tiles * splits <= 2 * device.compute_units and steps >= 2 * splits)
+        ]
+    candidates.sort(key=lambda variant: _microseconds(variant, problem, device))
+    return candidates[:_CANDIDATES]
