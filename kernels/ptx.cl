@@ -32,7 +32,7 @@ INLINE void prefetch_line(const global void* address) {
 {% for name, modifier in (("load_matrices", ""), ("load_transposed", ".trans")) %}
 INLINE uint4 {{ name }}(const local uchar* row) {
     uint a, b, c, d;
-    asm volatile("ldmatrix.sync.aligned.m8n8.x4{{ modifier }}.shared.b16 {%0, %1, %2, %3}, [%4];"
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4{{ modifier }}.shared.b16 { %0, %1, %2, %3}, [%4];"
         : "=r"(a), "=r"(b), "=r"(c), "=r"(d) : "r"(SHARED(row)) : "memory");
     return (uint4)(a, b, c, d);
 }
@@ -42,7 +42,7 @@ INLINE uint4 {{ name }}(const local uchar* row) {
 {% for name, shape in (("mma_half", "m16n8k16.row.col.f32.f16.f16"), ("mma_tf32", "m16n8k8.row.col.f32.tf32.tf32")) %}
 INLINE float4 {{ name }}(uint4 a, uint2 b, float4 c) {
     float x, y, z, w;
-    asm("mma.sync.aligned.{{ shape }}.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%10, %11, %12, %13};"
+    asm("mma.sync.aligned.{{ shape }}.f32 { %0, %1, %2, %3}, { %4, %5, %6, %7}, { %8, %9}, { %10, %11, %12, %13};"
         : "=f"(x), "=f"(y), "=f"(z), "=f"(w)
         : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b.x), "r"(b.y), "f"(c.x), "f"(c.y), "f"(c.z), "f"(c.w));
     return (float4)(x, y, z, w);
@@ -74,7 +74,7 @@ INLINE int count_acquire(const global int* counter) {
 // What another work-group of this launch wrote, so not through this one's cache.
 INLINE float4 load_shared_result(const global float4* address) {
     float x, y, z, w;
-    asm volatile("ld.global.cg.v4.f32 {%0, %1, %2, %3}, [%4];"
+    asm volatile("ld.global.cg.v4.f32 { %0, %1, %2, %3}, [%4];"
         : "=f"(x), "=f"(y), "=f"(z), "=f"(w) : "l"(address) : "memory");
     return (float4)(x, y, z, w);
 }
