@@ -102,7 +102,8 @@ class Tensor:
         return self.map("relu")
 
     def cast(self, dtype: DTypeLike) -> Tensor:
-        return self.builder.apply(Cast(np.dtype(dtype)), self)
+        target: Any = np.dtype(dtype)
+        return self.builder.apply(Cast(target), self)
 
     def reshape(self, *shape: int) -> Tensor:
         """One extent may be -1."""
