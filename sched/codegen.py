@@ -14,10 +14,11 @@ from clsched.errors import ModelError
 from clsched.extent import Extent, Sym, ceil_div, multiple_of, product, same, typical
 from clsched.formula import OWN, Result
 from clsched.kernel import DeviceInfo, Launch, render
-from clsched.tensor import FLOAT64, Kind, Storage, View, merged_axes
+from clsched.tensor import FLOAT16, FLOAT32, FLOAT64, DType, Kind, Storage, View, merged_axes
 
 Coordinate = str | int
 _LANES = "0123456789abcdef"
+_LOAD_TEXEL = "#define load_texel(image, at) read_imagef(image, (int)((uint)(at) / 4))"
 
 
 class Code:
@@ -33,6 +34,7 @@ class Code:
         self._preamble: list[str] = []
         self._reads: list[View] = []
         self._writes: list[View] = []
+        self._images: set[int] = set()
 
     def number(self, extent: Extent) -> str:
         """A literal if the extent is fixed, or else a parameter."""
@@ -65,6 +67,12 @@ class Code:
             return Access(self, view, self.number(view.offset), groups)
         self._reads.append(view)
         return Access(self, view, self._pointer("const ", view), groups)
+
+    def image(self, storage: Storage) -> str:
+        """A parameter for an image over a storage that the launch reads."""
+        self._images.add(len(self._parameters))
+        self._preamble.append(_LOAD_TEXEL)
+        return self._parameter("read_only image1d_buffer_t", "image", storage)
 
     def write(self, view: View, *groups: Iterable[int]) -> Access:
         self._writes.append(view)
@@ -109,6 +117,8 @@ class Code:
             flops,
             definitions,
             attributes,
+            frozenset(self._images),
+            chainable=not self._images,
         )
 
     def launch_items(self, template: str, count: Extent, work: int = 1, **context: Any) -> Launch:
@@ -150,6 +160,7 @@ class Access:
         self._code = code
         self.view = view
         self.pointer = pointer
+        self._image: tuple[str, str] | None = None
         self.type = ctype.value_type(view.dtype)
         self.stored_type = ctype.stored_type(view.dtype)
         axes = [tuple(group) for group in groups] or [(axis,) for axis in range(view.rank)]
@@ -157,6 +168,12 @@ class Access:
             merged_axes((view.shape[axis] for axis in group), (view.strides[a] for a in group))
             for group in axes
         ]
+
+    def through_image(self, wanted: bool = True) -> Access:
+        """Load aligned vectors through the texture cache. See `image_choices`."""
+        if wanted:
+            self._image = self._code.image(self.view.storage), self._code.argument(self.view.offset)
+        return self
 
     def along(self, group: int, coordinate: Coordinate) -> str:
         """The part of an element's offset that one coordinate gives."""
@@ -196,15 +213,19 @@ class Access:
         """Like `load`, at an offset that the kernel worked out. Needs a `lane_stride`."""
         counting = self.view.storage.kind is Kind.COUNTING
         address = f"{self.pointer} + ({offset})"
+        if self._image and width % 4 == 0 and self.aligned(4):
+            image, start = self._image
+            texels = [f"load_texel({image}, {start} + {offset} + {n})" for n in range(0, width, 4)]
+            return self._vector(texels, width)
         if width == 1 and counting:
             return f"(({self.type})({address}))"
         if width == 1 or (self.contiguous(width) and not counting):
             return ctype.load(self.view.dtype, address, width, self.aligned(width))
         stride = self.lane_stride(width)
         assert stride is not None
-        lanes = range(1 if same(stride, 0) else width)
+        places = range(1 if same(stride, 0) else width)
         step = self._code.number(stride)
-        return self._vector([self.load_at(f"{offset} + {n} * {step}") for n in lanes], width)
+        return self._vector([self.load_at(f"{offset} + {n} * {step}") for n in places], width)
 
     def load(self, *coordinates: Coordinate, width: int = 1) -> str:
         """An expression for `width` elements along the last coordinate, all of them in range."""
@@ -271,8 +292,29 @@ class Output:
         return "{ " + "\n".join(lines) + " }"
 
 
-def map_launch(result: Result, device: DeviceInfo) -> Launch:
-    """A kernel that is all epilogue. It walks the target in memory order."""
+def lanes(extent: Extent, dtype: DType, device: DeviceInfo) -> int:
+    """The widest vector that divides an extent. A GPU's holds twice as many halves as floats."""
+    width = device.vector_width * (2 if dtype == FLOAT16 and not device.is_cpu else 1)
+    while not multiple_of(extent, width):
+        width //= 2
+    return width
+
+
+def image_choices(view: View, device: DeviceInfo) -> tuple[bool, ...]:
+    """False, and True if vectors along the view's last axis can be read `through_image`."""
+    if device.is_cpu or not device.image_texels or view.dtype not in (FLOAT16, FLOAT32):
+        return (False,)
+    whole_texels = multiple_of(view.shape[-1], 4) and multiple_of(view.storage.size, 4)
+    if not (whole_texels and Access(Code(device), view, "", ()).aligned(4)):
+        return (False,)
+    return (False, True) if 0 < view.storage.size <= 4 * device.image_texels else (False,)
+
+
+def map_launch(result: Result, device: DeviceInfo, image: bool = False) -> Launch:
+    """A kernel that is all epilogue. It walks the target in memory order.
+
+    With `image`, which all operands must allow, it reads them through images.
+    """
     result = result.rearranged(lambda view: view.transposed(result.view.order))
     views = [result.view, *(view for _, view in result.operands)]
     # Vectors run along the innermost axes, as far out as every view can treat them as one.
@@ -282,16 +324,20 @@ def map_launch(result: Result, device: DeviceInfo) -> Launch:
     ):
         inner -= 1
     rows, columns = product(result.view.shape[:inner]), product(result.view.shape[inner:])
-    width = device.vector_width
+    halves = not device.is_cpu and any(view.dtype == FLOAT16 for view in views)
+    width = device.vector_width * (2 if halves and multiple_of(columns, 8) else 1)
     while width > max(1, typical(columns)):
         width //= 2
     code = Code(device)
     vectors = ceil_div(columns, width)
+    out = code.result(result, range(inner), range(inner, result.view.rank))
+    for operand in out.operands.values():
+        operand.through_image(image)
     return code.launch_items(
         "map",
         rows * vectors,
         width,
-        out=code.result(result, range(inner), range(inner, result.view.rank)),
+        out=out,
         grid=code.unravel("item", (rows, vectors)),
         columns=columns,
         width=width,

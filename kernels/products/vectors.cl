@@ -1,3 +1,4 @@
+{% from "products/gather.cl" import each_tap, inside, locate with context %}
 {% set window, width = problem.window, variant.width %}
 {% set rows, panels, vectors = range(variant.rows), range(variant.panels), range(variant.vectors) %}
 {% set vector = "float" ~ width %}
@@ -9,14 +10,9 @@ const int bottom = min(top + {{ tile_rows }}, {{ problem.rows }});
 const int right = min(left + {{ tile_columns }}, {{ problem.columns }});
 
 for (int first = top; first < bottom; first += {{ variant.rows }}) {
-{% for r in rows %}
     // A row past the end repeats the last one, and is not stored.
-    const int row{{ r }} = min(first + {{ r }}, bottom - 1);
-{% set place = code.unravel("row%d" % r, problem.row_shape) %}
-{% for axis in window %}
-    const int start{{ r }}_{{ loop.index0 }} = {{ place[loop.index] }} * {{ axis.stride }} - {{ code.number(axis.before) }};
-{% endfor %}
-    const int corner{{ r }} = {{ source.offset("batch", place[0], *(names("start%d_" % r, window) + [0])) }};
+{% for r in rows %}
+    {{ locate(r, "min(first + %d, bottom - 1)" % r) }}
 {% endfor %}
     for (int block = left; block < right; block += {{ variant.columns }}) {
 {% for p in panels %}
@@ -27,20 +23,9 @@ for (int first = top; first < bottom; first += {{ variant.rows }}) {
 
 {% endfor %}
 {% endfor %}
-{% for axis in window %}
-#pragma unroll 1
-        for (int t{{ loop.index0 }} = 0; t{{ loop.index0 }} < {{ axis.taps * axis.dilation }}; t{{ loop.index0 }} += {{ axis.dilation }})
-{% endfor %}
-        {
-            const int shift = {{ source.offset(0, 0, *(names("t", window) + [0])) }};
+{% call each_tap() %}
 {% for r in rows %}
-            const global float* run{{ r }} =
-{% for axis in window %}
-{% if axis.padded %}
-                (uint)(start{{ r }}_{{ loop.index0 }} + t{{ loop.index0 }}) >= {{ axis.extent }} ? {{ zeros.pointer }} :
-{% endif %}
-{% endfor %}
-                {{ source.pointer }} + (corner{{ r }} + shift);
+            const global float* run{{ r }} = {% if zeros %}!{{ inside(r) }} ? {{ zeros.pointer }} : {% endif %}{{ source.pointer }} + (corner{{ r }} + shift);
 {% endfor %}
 #pragma unroll 2
             for (long k = 0; k < {{ problem.channels }}; ++k) {
@@ -59,7 +44,7 @@ for (int first = top; first < bottom; first += {{ variant.rows }}) {
 {% endfor %}
 {% endfor %}
             }
-        }
+{% endcall %}
 
         // Through an array, so that the epilogue is compiled for one row only.
         {{ vector }} sums[{{ variant.rows }}][{{ variant.panels * variant.vectors }}];

@@ -10,9 +10,10 @@ from attrs import evolve, field, frozen
 
 from clsched.ctype import computed_dtype, literal
 from clsched.errors import ModelError, ShapeError
-from clsched.extent import multiple_of, product
 from clsched.graph import AxisMap, Call, Primitive, Value
+from clsched.kernel import render
 from clsched.ops.reduce import Reduce
+from clsched.ops.sliding import sliding_variants
 from clsched.ops.window import (
     Padding,
     PerAxis,
@@ -21,7 +22,6 @@ from clsched.ops.window import (
     gathered,
     per_axis,
     slide,
-    tap_count,
 )
 from clsched.site import Site
 from clsched.tensor import Array, DType, Order, Shape, TensorType, channels_last
@@ -87,22 +87,20 @@ class Pool(Primitive):
         window = self.window(site.inputs[0].shape)
         source = site.inputs[0].transposed(order)
         result = site.result.rearranged(lambda view: view.transposed(order))
-        *pixels, channels = result.view.shape
-        width = site.device.vector_width
-        while not multiple_of(channels, width):
-            width //= 2
-        code = site.code()
-        grid = (*pixels, channels // width)
-        launch = code.launch_items(
+        taps = tuple((axis.taps, axis.stride, axis.dilation) for axis in window)
+        variant = site.choose(
+            ("pool", self.mode, result.view.shape, taps, source.dtype),
+            sliding_variants(source, result.view, site.device),
+        )
+        maximum = render("maximum.cl", {"width": variant.width})
+        launch = variant.launch(
             "pool",
-            product(grid),
-            width * tap_count(window),
+            site.code(),
+            source,
+            result,
+            window,
+            definitions=maximum if self.mode == "max" else "",
             pool=self,
-            window=window,
-            source=code.read(source),
-            out=code.result(result),
-            grid=code.unravel("item", grid),
-            width=width,
             lowest=literal(_lowest(computed_dtype(source.dtype))),
         )
         site.emit(launch)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 from clsched.ctype import computed_dtype
 from clsched.kernel import DeviceInfo
-from clsched.ops.products import depthwise, tensor_cores, vectors
+from clsched.ops.products import cpu, depthwise, gpu, tensor_cores
 from clsched.ops.products.direct import Direct
 from clsched.ops.products.problem import Product, Variant
 from clsched.site import Site
@@ -15,14 +15,15 @@ __all__ = ["Product", "lower_product"]
 _FAMILIES: Sequence[Callable[[Product, DeviceInfo], Sequence[Variant]]] = (
     depthwise.variants,
     tensor_cores.variants,
-    vectors.variants,
+    cpu.variants,
+    gpu.variants,
 )
 """Each lists its candidates, best guess first. The first family that has any gets the product."""
 
 
 def lower_product(problem: Product, site: Site) -> None:
     variants: Sequence[Variant] = [Direct()]
-    if computed_dtype(problem.source.dtype) == FLOAT32 and problem.depth != 0:
+    if computed_dtype(problem.source.dtype) == FLOAT32 and problem.source.size != 0:
         offers = (family(problem, site.device) for family in _FAMILIES)
         variants = next(filter(None, offers), variants)
     site.choose(problem.describe(), variants).lower(problem, site)

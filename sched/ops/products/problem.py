@@ -7,12 +7,12 @@ from typing import Protocol
 from attrs import frozen
 
 from clsched.codegen import Access, Code, Output
-from clsched.extent import Extent, product
+from clsched.extent import Extent, multiple_of, product, same
 from clsched.formula import Result
 from clsched.ops.weights import WeightLayout, packed
 from clsched.ops.window import Window, tap_count
 from clsched.site import Site
-from clsched.tensor import DType, View
+from clsched.tensor import DType, Kind, View
 
 
 @frozen
@@ -85,6 +85,16 @@ class Product:
         taps = last - len(self.window)
         batch = self.batch_rank
         return range(batch), range(batch, taps), range(taps, last), range(last, last + 1)
+
+    def weights_in_place(self, width: int) -> bool:
+        """Whether run-time weights lie in whole vectors of columns, so that packing is waste."""
+        return (
+            self.weights.storage.kind is Kind.SCRATCH
+            and not self.window
+            and self.weights.rank == self.batch_rank + 2
+            and same(self.weights.strides[-2], 1)
+            and multiple_of(self.columns, width)
+        )
 
     def pack_weights(self, site: Site, layout: WeightLayout, dtype: DType) -> View:
         return packed(site, self.weights, self.weight_groups, layout, dtype)

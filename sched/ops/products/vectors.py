@@ -112,8 +112,6 @@ def _as_runs(problem: Product, site: Site) -> Product:
 
 
 def variants(problem: Product, device: DeviceInfo) -> list[Vectors]:
-    if not device.is_cpu:
-        return []
     width, rows, columns = device.vector_width, typical(problem.rows), typical(problem.columns)
     while width > 2 and width >= 2 * columns:
         width //= 2

@@ -1,0 +1,64 @@
+{# Winograd's transforms of one patch. Import it with context: it needs Patches.context and `width`. #}
+{% set vector = "float" ~ (width if width > 1 else "") %}
+{% set down, across = patches.filters %}
+{# A CPU has too few registers for a patch, and loops are quicker to compile. #}
+{% set unroll = "#pragma unroll" ~ (" 1" if device.is_cpu else "") %}
+
+{# Transforms a matrix of `shape` along both axes, into one of `result_shape`. The block gives
+   caller("load", i, j), an expression, and caller("store", i, j, value), statements. #}
+{% macro both_axes(vertical, horizontal, shape, result_shape) %}
+{{ vector }} between[{{ shape[0] }}][{{ result_shape[1] }}];
+{{ unroll }}
+for (int i = 0; i < {{ shape[0] }}; ++i) {
+{% for j in range(shape[1]) %}
+    const {{ vector }} given{{ j }} = {{ caller("load", "i", j, none) }};
+{% endfor %}
+    {{ transformed(horizontal, names("given", range(shape[1])), vector, "made") }}
+{% for j in range(result_shape[1]) %}
+    between[i][{{ j }}] = made{{ j }};
+{% endfor %}
+}
+{{ unroll }}
+for (int j = 0; j < {{ result_shape[1] }}; ++j) {
+{% for i in range(shape[0]) %}
+    const {{ vector }} given{{ i }} = between[{{ i }}][j];
+{% endfor %}
+    {{ transformed(vertical, names("given", range(shape[0])), vector, "made") }}
+{% for i in range(result_shape[0]) %}
+    {{ caller("store", i, "j", "made%d" % i) }}
+{% endfor %}
+}
+{% endmacro %}
+
+{# Declares the sample and the first result of a patch. #}
+{% macro locate_patch(patch) %}
+{% set place = code.unravel(patch, patches.grid) %}
+const int sample = {{ place[0] }}, y = {{ place[1] }} * {{ patches.outputs[0] }}, x = {{ place[2] }} * {{ patches.outputs[1] }};
+{% endmacro %}
+
+{# Reads a located patch of `source` at `channel`. caller(point, value) stores each point. #}
+{% macro transform_cells() %}
+{% set store, rows, columns = caller, problem.window[0], problem.window[1] %}
+const int top = y - {{ code.number(rows.before) }}, left = x - {{ code.number(columns.before) }};
+{% call(step, i, j, value) both_axes(down.cells, across.cells, (down.points, across.points), (down.points, across.points)) %}
+{% if step == "load" %}
+(uint)(top + i) < {{ rows.extent }} && (uint)(left + {{ j }}) < {{ columns.extent }}
+    ? {{ source.load(0, "sample", "top + i", "left + %d" % j, "channel", width=width) }} : ({{ vector }})0
+{% else %}
+{{ store("%d + j" % (i * across.points), value) }}
+{% endif %}
+{% endcall %}
+{% endmacro %}
+
+{# Writes a located patch to `out` at `column`. caller(point) is the sum at each point. #}
+{% macro transform_results() %}
+{% set load, rows, columns = caller, problem.window[0], problem.window[1] %}
+{% call(step, i, j, value) both_axes(down.results, across.results, (down.points, across.points), patches.outputs) %}
+{% if step == "load" %}
+{{ load("i * %d + %d" % (across.points, j)) }}
+{% else %}
+if (y + {{ i }} < {{ rows.outputs }} && x + j < {{ columns.outputs }})
+    {{ out.store(value, 0, "sample", "y + %d" % i, "x + j", "column", width=width) }}
+{% endif %}
+{% endcall %}
+{% endmacro %}

@@ -1,0 +1,150 @@
+"""Every kernel for convolutions and matrix products, forced in turn on small odd shapes."""
+
+import pytest
+from attrs import evolve
+
+from clsched.kernel import DeviceInfo
+from clsched.ops import products
+from clsched.ops.conv import Conv
+from clsched.ops.products.blocked import Blocked
+from clsched.ops.products.depthwise import Depthwise
+from clsched.ops.products.direct import Direct
+from clsched.ops.products.tiled import SHAPES, Tiled
+from clsched.ops.products.vectors import Vectors
+from clsched.ops.products.winograd import Winograd
+from clsched.ops.sliding import Sliding
+from support import CPU, GPU, SMALL_GPU, check, graph_of, launches, normal, plan_for
+
+SMALL_TILE = next(shape for shape in SHAPES if shape.threads <= 32)
+
+
+@pytest.fixture
+def force(monkeypatch):
+    def forced(variant):
+        monkeypatch.setattr(products, "_FAMILIES", [lambda problem, device: [variant]])
+
+    return forced
+
+
+def check_conv(rng, source, weights, *, varying=(0,), facts, precision="fp32", **settings):
+    """A convolution with a bias and a residual, between ops that keep channels last."""
+    kernel, bias = normal(rng, *weights), normal(rng, weights[0])
+
+    def model(g, x):
+        x = g.pool(x, "max", 1)
+        y = g.apply(Conv(**settings), x, kernel, bias)
+        return g.pool((y + g.pool(g.apply(Conv(**settings), x, -kernel), "max", 1) * 0.5), "max", 1)
+
+    check(model, normal(rng, *source), varying=varying, facts=facts, precision=precision)
+
+
+def check_awkward_conv(rng, facts):
+    """Nothing is a multiple of anything, and the source is an input with its channels first."""
+    kernel, bias = normal(rng, 10, 3, 3, 2), normal(rng, 10)
+    conv = Conv(strides=(2, 1), dilations=(1, 2), pads=(1, 0, 2, 3), groups=2, activation="relu")
+    check(lambda g, x: g.apply(conv, x, kernel, bias), normal(rng, 2, 6, 5, 4), facts=facts)
+
+
+def check_aligned_conv(rng, facts, channels=8, columns=12, **options):
+    check_conv(rng, (2, channels, 5, 3), (columns, channels, 3, 3), pads=1, facts=facts, **options)
+
+
+@pytest.mark.parametrize("shape", SHAPES, ids=repr)
+def test_each_tile_shape(rng, force, shape):
+    force(Tiled(shape))
+    facts = {**GPU, "local_bytes": max(GPU["local_bytes"], shape.local_bytes)}
+    check_conv(rng, (2, 12, 9, 8), (136, 12, 3, 3), pads=1, facts=facts)
+
+
+GENERAL = [
+    (Direct(), GPU),
+    (Tiled(SMALL_TILE), SMALL_GPU),
+    (Tiled(SMALL_TILE, splits=3), SMALL_GPU),
+    (Blocked(4, 2), SMALL_GPU),
+    (Vectors(6, 2, 8), CPU),
+    (Vectors(1, 2, 4, panels=3), CPU),
+    (Vectors(5, 4, 16), CPU),
+]
+each_general = pytest.mark.parametrize(
+    ("variant", "facts"), GENERAL, ids=[repr(v) for v, _ in GENERAL]
+)
+
+
+@pytest.mark.oclgrind
+@each_general
+def test_odd_shapes(rng, force, variant, facts):
+    force(variant)
+    check_awkward_conv(rng, facts)
+    check_aligned_conv(rng, facts)
+
+
+@each_general
+def test_halves_with_varying_extents(rng, force, variant, facts):
+    force(variant)
+    check_aligned_conv(rng, facts, varying=(0, 2, 3), precision="fp16")
+
+
+@pytest.mark.oclgrind
+@each_general
+@pytest.mark.parametrize(("columns", "varying"), [(7, (0, 1, 2)), (16, ())])
+def test_run_time_weights(rng, force, variant, facts, columns, varying):
+    force(variant)
+    operands = normal(rng, 2, 5, 19), normal(rng, 2, 19, columns)
+    check(lambda g, a, b: a @ b, *operands, varying=varying, facts=facts)
+
+
+@pytest.mark.parametrize(
+    "variant", [Tiled(SMALL_TILE, image=True), Blocked(1, 1, image=True)], ids=repr
+)
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+def test_reading_through_an_image(rng, force, variant, precision):
+    force(variant)
+    check_aligned_conv(rng, GPU, precision=precision)
+
+
+@pytest.mark.oclgrind
+@pytest.mark.parametrize(
+    ("kernel", "outputs"),
+    [((3, 3), (4, 4)), ((3, 3), (2, 4)), ((5, 5), (2, 2)), ((1, 7), (1, 2)), ((3, 1), (4, 1))],
+)
+@pytest.mark.parametrize(
+    ("inner", "facts"), [(Blocked(1, 1), SMALL_GPU), (Vectors(3, 2, 4), CPU)], ids=["gpu", "cpu"]
+)
+def test_winograd(rng, force, kernel, outputs, inner, facts):
+    force(Winograd(outputs, inner))
+    weights, bias = normal(rng, 10, 8, *kernel), normal(rng, 10)
+    conv = Conv(pads=(1, 2, 0, 1), activation="relu")
+    source = normal(rng, 2, 8, 6, 7)
+    check(lambda g, x: g.apply(conv, x, weights, bias), source, varying=(0, 2), facts=facts)
+
+
+@pytest.mark.oclgrind
+@pytest.mark.parametrize("facts", [SMALL_GPU, CPU], ids=["gpu", "cpu"])
+@pytest.mark.parametrize(
+    ("kernel", "settings", "varying"),
+    [
+        ((3, 3), {"pads": 1}, (0,)),
+        ((2, 5), {"pads": (0, 3, 1, 1), "strides": 2}, (0, 2, 3)),
+        ((1, 9), {"pads": "SAME", "dilations": 2}, (0,)),
+    ],
+)
+def test_depthwise(rng, force, facts, kernel, settings, varying):
+    force(Depthwise(Sliding(4, 3)))
+    check_conv(
+        rng, (2, 8, 4, 7), (8, 1, *kernel), groups=8, facts=facts, varying=varying, **settings
+    )
+
+
+def test_candidates_respect_small_limits(rng):
+    device = evolve(DeviceInfo(), **SMALL_GPU, image_texels=1 << 16)
+    first, second = normal(rng, 64, 3, 1, 1), normal(rng, 256, 64, 3, 3)
+    graph, inputs = graph_of(
+        lambda g, x: g.conv(g.conv(x, first), second, pads=1), normal(rng, 8, 3, 20, 20)
+    )
+    *_, (key, candidates) = plan_for(graph, inputs, device).decisions.items()
+    assert {name.split("(")[0] for name in candidates} == {"Tiled", "Blocked", "Winograd"}
+    assert any("image=True" in name for name in candidates)
+    for name in candidates:
+        for launch in launches(plan_for(graph, inputs, device, choices={key: name})):
+            assert launch.threads <= 64
+            assert launch.local_bytes <= 16384
