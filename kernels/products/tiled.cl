@@ -47,7 +47,6 @@
 {% endif %}
     staged[{{ shape.rows * pitch + n * threads }} + thread] = {% if not whole_steps %}{{ k }} + level{{ n }} >= end ? (float4)0 : {% endif %}weights{{ n }};
 {% endfor %}
-    barrier(CLK_LOCAL_MEM_FENCE);
 {% endmacro %}
 
 const int part = {{ grid[0] }}, top = {{ grid[1] }} * {{ shape.rows }}, left = {{ grid[2] }} * {{ shape.columns }};
@@ -85,12 +84,17 @@ float4 {% for q in own_quads %}sum{{ r }}_{{ q }} = 0{{ ";" if loop.last else ",
 {% endfor %}
 
 local float4* const stages = (local float4*)scratch;
-local float4* staged = stages;
 {{ fetch("begin") }}
-{{ stash("begin") }}
 #pragma unroll 1
-for (int next = begin + {{ shape.depth }}, turn = 0; next < end + {{ shape.depth }}; next += {{ shape.depth }}) {
-    {{ fetch("next") }}
+for (int k = begin, turn = 0; k < end; k += {{ shape.depth }}, turn ^= {{ stage }}) {
+    // Two stages take turns, so one barrier is enough. It also keeps compilers from delaying
+    // the next step's loads until after the arithmetic that should hide them.
+    local float4* staged = stages + turn;
+    {{ stash("k") }}
+    if (k + {{ shape.depth }} < end) {
+        {{ fetch("k + %d" % shape.depth) }}
+    }
+    barrier(CLK_LOCAL_MEM_FENCE);
     const local float4* my_cells = staged + y * {{ pitch }} + slice;
     const local float4* my_weights = staged + {{ shape.rows * pitch }} + slice * {{ 4 * line }} + x;
 #pragma unroll
@@ -108,9 +112,6 @@ for (int next = begin + {{ shape.depth }}, turn = 0; next < end + {{ shape.depth
 {% endfor %}
 {% endfor %}
     }
-    turn ^= {{ stage }};
-    staged = stages + turn;
-    {{ stash("next") }}
 }
 
 {% set sums, places = [], [] %}
@@ -121,6 +122,7 @@ for (int next = begin + {{ shape.depth }}, turn = 0; next < end + {{ shape.depth
 {% endfor %}
 {% endfor %}
 {% else %}
+barrier(CLK_LOCAL_MEM_FENCE);
 {% for r in own_rows %}
 {% for q in own_quads %}
 stages[(slice * {{ shape.rows }} + y + {{ r * down }}) * {{ line }} + x + {{ q * across }}] = sum{{ r }}_{{ q }};

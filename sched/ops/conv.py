@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import ClassVar
 
 import numpy as np
 from attrs import evolve, field, frozen
@@ -25,6 +26,8 @@ class Convolution(Primitive):
     __slots__ = ()
     takes_epilogue = True
     bounds_range = True
+    exact: ClassVar[bool] = False
+    """See `Product.exact`."""
 
     def order(self, call: Call, inputs: Sequence[Order]) -> Order:
         return channels_last(call.outputs[0].rank)
@@ -80,7 +83,8 @@ def lower_convolution(
             strides=(*weights.strides[:2], weights.strides[-1]),
         )
         window = ()
-    lower_product(Product(source, weights, result, 1, window, site.half), site)
+    exact = isinstance(site.call.op, Convolution) and site.call.op.exact
+    lower_product(Product(source, weights, result, 1, window, site.half, exact), site)
 
 
 @frozen

@@ -32,6 +32,8 @@ class Product:
     window: Window = ()
     half: bool = False
     """Whether operands may be rounded to halves. Sums are in float32 all the same."""
+    exact: bool = False
+    """Whether sums of small whole numbers must come out exactly, which rules out Winograd."""
 
     @property
     def batches(self) -> Extent:

@@ -138,7 +138,8 @@ def patchings(problem: Product) -> list[Patches]:
     """The ways in which Winograd's method applies."""
     window, channels = problem.window, (problem.channels, problem.columns)
     if (
-        len(window) != 2
+        problem.exact
+        or len(window) != 2
         or not same(problem.batches, 1)
         or (problem.batch_rank, problem.source.rank, problem.result.view.rank) != (1, 5, 5)
         or any(isinstance(count, Sym) or count < _FEWEST_CHANNELS for count in channels)
