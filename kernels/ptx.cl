@@ -17,10 +17,12 @@ INLINE uint pack_halves(float2 pair) {
 #define SHARED(pointer) ((uint)(size_t)(pointer))
 
 // Starts to copy 16 bytes, or writes zeros without reading if they are not `wanted`.
-INLINE void copy_start(local uchar* target, const global void* source, bool wanted) {
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
+{% for name, level in (("copy_start", "cg"), ("copy_start_cached", "ca")) %}
+INLINE void {{ name }}(local uchar* target, const global void* source, bool wanted) {
+    asm volatile("cp.async.{{ level }}.shared.global [%0], [%1], 16, %2;"
         :: "r"(SHARED(target)), "l"(source), "r"(wanted ? 16 : 0) : "memory");
 }
+{% endfor %}
 #define copies_commit() asm volatile("cp.async.commit_group;" ::: "memory")
 #define copies_wait(pending) asm volatile("cp.async.wait_group " #pending ";" ::: "memory")
 
@@ -54,6 +56,13 @@ INLINE float swap_lanes(float value, int mask) {
     float other;
     asm volatile("shfl.sync.bfly.b32 %0, %1, %2, 31, -1;" : "=f"(other) : "f"(value), "r"(mask));
     return other;
+}
+
+// The shuffle tells the compiler that the number is the same in every lane.
+INLINE int warp_number(int thread) {
+    int warp;
+    asm volatile("shfl.sync.idx.b32 %0, %1, 0, 31, -1;" : "=r"(warp) : "r"(thread >> 5));
+    return warp;
 }
 
 // Counters that order memory between work-groups. One work-item uses them, next to a barrier.

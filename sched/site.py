@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from attrs import define, evolve, field
 
-from clsched.codegen import Code, map_launch
+from clsched.codegen import Code, image_choices, map_launch
 from clsched.ctype import computed_dtype
 from clsched.extent import Extent, Sym, typical
 from clsched.formula import Assignment, Result, Term
@@ -102,15 +102,19 @@ class Site:
             self.draft.need(view.storage, self.label, on_host=False)
         self.draft.steps.append(Step(launch, self.label, self._decision))
 
-    def fill(self, result: Result) -> None:
+    def fill(self, result: Result, image: bool = False) -> None:
         """Emit a kernel that only evaluates the result's assignments."""
         if result.view.size != 0:
-            self.emit(map_launch(result, self.device))
+            self.emit(map_launch(result, self.device, image))
 
     def copy(self, source: View, target: View) -> None:
         """Copy, unless the source already lies there. Floats may change their stored width."""
         if not source.coincides(target):
-            self.fill(copying(source, target))
+            strided = source.rank == target.rank and not source.is_dense(source.order)
+            reads = source.transposed(target.order) if strided else None
+            options = image_choices(reads, self.device) if reads else (False,)
+            image = self.choose(("copy", source.shape, source.strides, source.dtype), options)
+            self.fill(copying(source, target), image)
 
     def arranged(self, view: View, order: Order | None = None, dtype: DType | None = None) -> View:
         """The view if it is dense in that order (row-major by default) and dtype, or a copy."""

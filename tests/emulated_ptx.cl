@@ -12,6 +12,7 @@ INLINE uint pack_halves(float2 pair) {
 INLINE void copy_start(local uchar* target, const global void* source, bool wanted) {
     *(local uint4*)target = wanted ? *(const global uint4*)source : 0;
 }
+#define copy_start_cached copy_start
 #define copies_commit()
 #define copies_wait(pending)
 #define prefetch_line(address)
@@ -68,13 +69,16 @@ INLINE float emulate_shuffle(local uint8* trade, int lane, float value, int mask
 }
 #define swap_lanes(value, mask) emulate_shuffle(TRADE, LANE, value, mask)
 
+#define warp_number(thread) ((thread) / 32)
+
 #define count_and_read(counter) atomic_inc(counter)
 #define count_release(counter) atomic_inc(counter)
 #define count_acquire(counter) atomic_add((global int*)(counter), 0)
 #define load_shared_result(address) (*(address))
 
 // kernels/wgmma.cl
-#define warpgroup_see_copies()
+#define warpgroup_see_stores()
+#define matrix(base, offset) ((base) - scratch + (offset))
 #define warpgroup_begin()
 #define warpgroup_commit()
 #define warpgroup_wait(pending)
@@ -93,6 +97,6 @@ APART void emulate_wgmma(float* sum, int columns, int thread, const local uchar*
     }
 }
 {% for columns in range(16, 257, 16) %}
-#define warpgroup_mma{{ columns }}(sum, a, b) emulate_wgmma(sum, {{ columns }}, thread, scratch, (a) - scratch, (b) - scratch)
+#define warpgroup_mma{{ columns }}(sum, a, b) emulate_wgmma(sum, {{ columns }}, thread, scratch, a, b)
 {% endfor %}
 #define resident_groups(count)

@@ -12,6 +12,9 @@
 {% set own_columns = (v.columns + pass_lines - 1) // pass_lines %}
 {% set ahead = v.stages - 1 - v.lag %}
 {% set window = problem.window %}
+{% set runs = warp_columns // (4 * run) %}
+{% set together = 2 if runs % 2 == 0 else 1 %}
+{% set early = whole_runs and row_blocks * runs == together and together * run <= 8 and out.operands | length <= 3 %}
 {% macro sum4(i, j) %}(float4)(sum[{{ i }}][{{ j }} * 4], sum[{{ i }}][{{ j }} * 4 + 1], sum[{{ i }}][{{ j }} * 4 + 2], sum[{{ i }}][{{ j }} * 4 + 3]){% endmacro %}
 {% macro set_sum4(i, j, value) %}{ const float4 all = {{ value }}; {% for n in range(4) %}sum[{{ i }}][{{ j }} * 4 + {{ n }}] = all.s{{ n }}; {% endfor %}}{% endmacro %}
 {% macro each_block() %}
@@ -20,6 +23,11 @@ for (int i = 0; i < {{ row_blocks }}; ++i)
 #pragma unroll
 for (int j = 0; j < {{ column_blocks }}; ++j)
 {% endmacro %}
+
+{# With the cache, all the taps of some channels come in a row: they read nearly the same lines. #}
+{% macro ordered(step) -%}
+{% if v.cached and lines_a_tap %}(int)((uint)({{ step }}) % {{ taps }} * {{ lines_a_tap }} + (uint)({{ step }}) / {{ taps }}){% else %}({{ step }}){% endif %}
+{%- endmacro %}
 
 {# Declares where element `k` of the reduction lies relative to a row, and the bits that it needs. #}
 {% macro locate(k) %}
@@ -58,12 +66,12 @@ for (int j = 0; j < {{ column_blocks }}; ++j)
 {% endfor %}
 {% else %}
 {
-    const int k = ({{ step }}) * {{ line }} + (thread & 7) * {{ chunk }};
+    const int k = {{ ordered(step) }} * {{ line }} + (thread & 7) * {{ chunk }};
     {{ locate("k") }}
 #pragma unroll
     for (int i = 0; i < {{ own_rows }}; ++i)
         if ({{ "true" if v.rows % pass_lines == 0 else "own_line + i * %d < %d" % (pass_lines, v.rows) }})
-            copy_start({{ stage }} + own_chunk + i * {{ pass_lines * 128 }},
+            {{ "copy_start_cached" if v.cached else "copy_start" }}({{ stage }} + own_chunk + i * {{ pass_lines * 128 }},
                 {{ source.pointer }} + (origin[i] + shift), (inside[i] & needs) == needs);
 }
 {% endif %}
@@ -74,16 +82,30 @@ for (int j = 0; j < {{ column_blocks }}; ++j)
 for (int i = 0; i < {{ own_columns }}; ++i)
     if ({{ "true" if v.columns % pass_lines == 0 else "own_line + i * %d < %d" % (pass_lines, v.columns) }})
         copy_start({{ stage }} + {{ v.rows * 128 }} + own_chunk + i * {{ pass_lines * 128 }},
-            {{ weights.pointer }} + (packed[i] + ({{ step }}) * {{ problem.columns * line }}), true);
+            {{ weights.pointer }} + (packed[i] + {{ ordered(step) }} * {{ problem.columns * line }}), true);
+{% endmacro %}
+
+{# The epilogue's operands, a few runs at a time and unconditionally, so that their latencies overlap. #}
+{% macro fetch_operands(i, g) %}
+{% for h in range(2) %}
+const int row{{ h }} = own_row + {{ i }} * {{ 16 * v.warps_down }} + {{ 8 * h }};
+{% endfor %}
+{% for n in range(together) %}
+const int column{{ n }} = own_column + ({{ g }} + {{ n }}) * {{ 4 * run }};
+{% for h in range(2) %}
+{{ out.fetch(n ~ h, "batch", "min(row%d, %s - 1)" % (h, code.number(problem.rows)), "min(column%d, %s - %d)" % (n, code.number(problem.columns), run), width=run) }}
+{% endfor %}
+{% endfor %}
 {% endmacro %}
 
 {% set place = code.unravel("tile", grid) %}
 const int batch = {{ place[0] }}, first_row = {{ place[1] }} * {{ v.rows }}, first_column = {{ place[2] }} * {{ v.columns }};
 const int split = {{ place[3] }};
 const int first_step = split * {{ steps }} / {{ v.splits }}, end_step = (split + 1) * {{ steps }} / {{ v.splits }};
-const int lane = thread & 31, warp = (uint)thread / 32;
+const int lane = thread & 31, warp = warp_number(thread);
 const int warp_row = (uint)warp % {{ v.warps_down }} * 16, warp_column = (uint)warp / {{ v.warps_down }} * {{ warp_columns }};
 const int own_line = (uint)thread / 8, own_chunk = own_line * 128 + ((thread ^ own_line) & 7) * 16;
+const int own_row = first_row + warp_row + (lane >> 2), own_column = first_column + warp_column + (lane & 3) * {{ run }};
 
 // Columns are dealt to lines so that each work-item's sums are runs of {{ run }} neighbours.
 int packed[{{ own_columns }}];
@@ -101,7 +123,7 @@ for (int step = first_step; step < min(first_step + {{ ahead }}, end_step); ++st
 }
 {% if prefetch %}
 for (uint n = thread + {{ ahead * v.columns }}; n < (end_step - first_step) * {{ v.columns }}; n += {{ threads }})
-    prefetch_line({{ weights.pointer }} + ((batch * {{ steps }} + first_step + n / {{ v.columns }}) * {{ problem.columns }}
+    prefetch_line({{ weights.pointer }} + ((batch * {{ steps }} + {{ ordered("first_step + n / %d" % v.columns) }}) * {{ problem.columns }}
         + min(first_column + (int)(n % {{ v.columns }}), {{ problem.columns }} - 1)) * {{ line }});
 {% endif %}
 
@@ -134,6 +156,9 @@ for (int n = 0; n < {{ ahead }}; ++n) {
     if (first_step + n < end_step) {{ load_rows("first_step + n", "scratch + n * %d" % stage_bytes) }}
     copies_commit();
 }
+{% if early %}
+{{ fetch_operands(0, 0) }}
+{% endif %}
 
 float sum[{{ row_blocks }}][{{ column_blocks * 4 }}];
 {% if not problem.half %}
@@ -146,21 +171,24 @@ int reading = 0, writing = {{ ahead * stage_bytes }};
 #pragma unroll 1
 for (int step = first_step; step < end_step; ++step) {
     copies_wait({{ ahead - 1 }});
-{% if v.warpgroups %}
-    warpgroup_see_copies();
+{% if v.warpgroups and gathered %}
+    warpgroup_see_stores();
 {% endif %}
+    /*F*/
     barrier(CLK_LOCAL_MEM_FENCE);
     const local uchar* rows = scratch + reading;
     const local uchar* columns = rows + {{ v.rows * 128 }} + warp_column * 128;
 {% if v.warpgroups %}
+    /*A*/
     warpgroup_begin();
 #pragma unroll
     for (int k = 0; k < 128; k += 32)
 #pragma unroll
         for (int i = 0; i < {{ row_blocks }}; ++i)
-            warpgroup_mma{{ warp_columns }}(sum[i], rows + ((warp_row & ~63) + i * {{ 16 * v.warps_down }}) * 128 + k, columns + k);
+            warpgroup_mma{{ warp_columns }}(sum[i], matrix(rows + (warp_row & ~63) * 128, i * {{ 16 * v.warps_down * 128 }} + k), matrix(columns, k));
     warpgroup_commit();
 {% endif %}
+    /*B*/
 {% if refills %}
     if (step + {{ ahead }} < end_step) {
         {{ load_columns("step + %d" % ahead, "scratch + writing") }}
@@ -168,6 +196,7 @@ for (int step = first_step; step < end_step; ++step) {
     }
 {% endif %}
     copies_commit();
+    /*C*/
 {% if v.warpgroups %}
     warpgroup_wait({{ v.lag }});
 {% else %}
@@ -224,25 +253,15 @@ for (int n = 0; n < {{ v.splits }}; ++n)
         if ({{ real }}) {{ set_sum4("i", "j", "%s + load_shared_result(parts + (n * %d + i * %d + j) * %d)" % (sum4("i", "j"), blocks, column_blocks, threads)) }}
 {% endif %}
 
-{% set runs = warp_columns // (4 * run) %}
-const int own_row = first_row + warp_row + (lane >> 2), own_column = first_column + warp_column + (lane & 3) * {{ run }};
 {% macro sums(i, h, g) %}(float{{ run }})({% for n in range(run) %}sum[{{ i }}][({{ g }}) * {{ 2 * run }} + {{ n // 2 * 4 + n % 2 }} + 2 * ({{ h }})]{{ "" if loop.last else ", " }}{% endfor %}){% endmacro %}
 {% if whole_runs %}
-// Operands are fetched a few runs at a time and unconditionally, so that their latencies overlap.
-{% set together = 2 if runs % 2 == 0 else 1 %}
 #pragma unroll
 for (int i = 0; i < {{ row_blocks }}; ++i)
 #pragma unroll
 for (int g = 0; g < {{ runs }}; g += {{ together }}) {
-{% for h in range(2) %}
-    const int row{{ h }} = own_row + i * {{ 16 * v.warps_down }} + {{ 8 * h }};
-{% endfor %}
-{% for n in range(together) %}
-    const int column{{ n }} = own_column + (g + {{ n }}) * {{ 4 * run }};
-{% for h in range(2) %}
-    {{ out.fetch(n ~ h, "batch", "min(row%d, %s - 1)" % (h, code.number(problem.rows)), "min(column%d, %s - %d)" % (n, code.number(problem.columns), run), width=run) }}
-{% endfor %}
-{% endfor %}
+{% if not early %}
+    {{ fetch_operands("i", "g") }}
+{% endif %}
 {% for h in range(2) %}
 {% for n in range(together) %}
     if (row{{ h }} < {{ problem.rows }} && column{{ n }} < {{ problem.columns }})

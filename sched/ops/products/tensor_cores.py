@@ -10,8 +10,10 @@ from attrs import evolve, frozen
 
 from clsched.extent import Sym, ceil_div, multiple_of, product, same, typical
 from clsched.kernel import DeviceInfo, render
+from clsched.ops.products.chunks import in_chunks, is_in_chunks
 from clsched.ops.products.problem import Product
 from clsched.ops.weights import WeightLayout
+from clsched.ops.window import tap_count
 from clsched.site import Site
 from clsched.tensor import FLOAT16, FLOAT32, INT32, DType, Kind, Storage, View
 
@@ -35,6 +37,10 @@ class TensorCores:
     """Use wgmma, which reads local memory itself and runs in the background."""
     lag: int = 0
     """How many steps' wgmma may still run when the next begins. Each takes a stage."""
+    cached: bool = False
+    """Read the source through L1, where overlapping windows find it again."""
+    aligns: bool = False
+    """First copy a source that is not in whole chunks, rather than gather its elements."""
 
     @property
     def threads(self) -> int:
@@ -48,8 +54,8 @@ class TensorCores:
     def lower(self, problem: Product, site: Site) -> None:
         dtype = _operand_dtype(problem)
         line = _LINE_BYTES // dtype.itemsize
-        if not _can_copy(problem) and _worth_arranging(problem):
-            problem = evolve(problem, source=site.arranged(problem.source, dtype=dtype))
+        if self.aligns:
+            problem = in_chunks(problem, site, dtype)
         layout = WeightLayout((("g", None), ("r", None), ("o", None), ("r", line)))
         weights = problem.pack_weights(site, layout, dtype)
         steps = ceil_div(problem.depth, line)
@@ -88,6 +94,8 @@ class TensorCores:
             grid=grid,
             line=line,
             steps=steps,
+            taps=tap_count(problem.window),
+            lines_a_tap=multiple_of(problem.channels, line) and problem.channels // line,
             run=run,
             refills=refills,
             gathered=not _can_copy(problem),
@@ -111,32 +119,21 @@ def _operand_dtype(problem: Product) -> DType:
 
 
 def _can_copy(problem: Product) -> bool:
-    """Whether the source is made of aligned 16-byte chunks that can be copied as they are."""
-    source, dtype = problem.source, _operand_dtype(problem)
-    outer = zip(source.shape[:-1], source.strides[:-1], strict=True)
-    strides = (stride for extent, stride in outer if not same(extent, 1))
-    return (
-        source.dtype == dtype
-        and same(source.strides[-1], 1)
-        and all(
-            multiple_of(extent, 16 // dtype.itemsize)
-            for extent in (problem.channels, source.offset, *strides)
-        )
-    )
-
-
-def _worth_arranging(problem: Product) -> bool:
-    """Gathering waits for memory at each step, so a long reduction repays a copy first."""
-    chunk = 16 // _operand_dtype(problem).itemsize
-    return multiple_of(problem.channels, chunk) and typical(problem.depth) > 256
+    return is_in_chunks(problem.source, _operand_dtype(problem))
 
 
 def _tilings(problem: Product, device: DeviceInfo) -> Iterator[TensorCores]:
     """Rows, columns, warps down and across, and stages. Most fit twice in local memory."""
     if problem.half and device.ptx == 90:
         for tiling in (
+            (64, 16, 4, 1, 10),
+            (64, 32, 4, 2, 9),
+            (64, 64, 4, 2, 7),
+            (128, 32, 8, 1, 5),
+        ):
+            yield TensorCores(*tiling, warpgroups=True, lag=1)
+        for tiling in (
             (64, 32, 4, 2, 8),
-            (64, 64, 4, 2, 6),
             (64, 128, 4, 2, 4),
             (128, 16, 8, 1, 4),
             (128, 32, 8, 1, 5),
@@ -144,6 +141,8 @@ def _tilings(problem: Product, device: DeviceInfo) -> Iterator[TensorCores]:
             (128, 96, 8, 1, 3),
             (128, 128, 8, 1, 3),
             (256, 64, 8, 1, 2),
+            (128, 64, 8, 1, 3),
+            (128, 128, 8, 1, 2),
         ):
             yield TensorCores(*tiling, warpgroups=True)
         for tiling in (
@@ -200,5 +199,9 @@ def variants(problem: Product, device: DeviceInfo) -> list[TensorCores]:
             for splits in (1, 2, 3, 4, 6, 8, 12, 16)
             if splits == 1 or (tiles * splits <= 2 * device.compute_units and steps >= 2 * splits)
         ]
+    if not _can_copy(problem):
+        candidates += [evolve(variant, aligns=True) for variant in candidates]
+    if tap_count(problem.window) > 1:
+        candidates += [evolve(v, cached=True) for v in candidates if v.aligns or _can_copy(problem)]
     candidates.sort(key=lambda variant: _microseconds(variant, problem, device))
     return candidates[:_CANDIDATES]
