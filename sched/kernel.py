@@ -34,6 +34,8 @@ class DeviceInfo:
     fp64: bool = False
     image_texels: int = 0
     """How many texels an image over a buffer may have; 0 without images."""
+    prefetch: bool = False
+    """Whether the compiler has __builtin_prefetch. OpenCL's own compiles to nothing on CPUs."""
     ptx: int = 0
     """NVIDIA's compute capability times ten where inline PTX may be used (80 and up), else 0."""
     concurrent_writes: bool = False
