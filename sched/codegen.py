@@ -215,7 +215,9 @@ class Access:
         address = f"{self.pointer} + ({offset})"
         if self._image and width % 4 == 0 and self.aligned(4):
             image, start = self._image
-            texels = [f"load_texel({image}, {start} + {offset} + {n})" for n in range(0, width, 4)]
+            texels = [
+                f"load_texel({image}, {start} + ({offset}) + {n})" for n in range(0, width, 4)
+            ]
             return self._vector(texels, width)
         if width == 1 and counting:
             return f"(({self.type})({address}))"
@@ -225,7 +227,7 @@ class Access:
         assert stride is not None
         places = range(1 if same(stride, 0) else width)
         step = self._code.number(stride)
-        return self._vector([self.load_at(f"{offset} + {n} * {step}") for n in places], width)
+        return self._vector([self.load_at(f"({offset}) + {n} * {step}") for n in places], width)
 
     def load(self, *coordinates: Coordinate, width: int = 1) -> str:
         """An expression for `width` elements along the last coordinate, all of them in range."""

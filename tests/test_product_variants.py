@@ -12,6 +12,7 @@ from clsched.ops.products.direct import Direct
 from clsched.ops.products.tiled import SHAPES, Tiled
 from clsched.ops.products.vectors import Vectors
 from clsched.ops.products.winograd import Winograd
+from clsched.ops.products.winograd_fused import FusedWinograd
 from clsched.ops.sliding import Sliding
 from support import CPU, GPU, SMALL_GPU, check, graph_of, launches, normal, plan_for
 
@@ -116,6 +117,14 @@ def test_winograd(rng, force, kernel, outputs, inner, facts):
     conv = Conv(pads=(1, 2, 0, 1), activation="relu")
     source = normal(rng, 2, 8, 6, 7)
     check(lambda g, x: g.apply(conv, x, weights, bias), source, varying=(0, 2), facts=facts)
+
+
+@pytest.mark.oclgrind
+@pytest.mark.parametrize(("kernel", "outputs"), [((3, 3), (4, 4)), ((7, 1), (2, 1))])
+def test_fused_winograd(rng, force, kernel, outputs):
+    force(FusedWinograd(outputs, Vectors(3, 2, 4), blocks=2))
+    facts = {**CPU, "cache_bytes": 256}  # So little that it prefetches, where it can.
+    check_conv(rng, (2, 8, 9, 6), (12, 8, *kernel), pads="SAME", varying=(0, 3), facts=facts)
 
 
 @pytest.mark.oclgrind

@@ -1,15 +1,83 @@
-"""The candidates for a product on a CPU, ranked by estimates of their time."""
+"""The candidates for a product on a CPU, ranked by estimates of their time in cycles."""
 
+import math
+from collections.abc import Iterator
+
+from clsched.extent import multiple_of, typical
 from clsched.kernel import DeviceInfo
 from clsched.ops.products import vectors
 from clsched.ops.products.problem import Product, Variant
-from clsched.ops.products.winograd import Winograd, patchings
+from clsched.ops.products.vectors import Vectors
+from clsched.ops.products.winograd import Patches, Winograd, patchings
+from clsched.ops.products.winograd_fused import FusedWinograd
+
+_CANDIDATES = 4
+_LAUNCH = 12_000
+_MEMORY_BYTES, _SHARED_CACHE_BYTES = 7, 14
+"""What one core reads in a cycle."""
+_SATURATING_CORES = 8
+"""More cores than this read memory no faster."""
+_WINOGRAD_MARGIN = 1.1
+"""It must be clearly faster, since its weights take more memory and time to load."""
 
 
 def variants(problem: Product, device: DeviceInfo) -> list[Variant]:
     if not device.is_cpu:
         return []
-    found: list[Variant] = [*vectors.variants(problem, device)]
-    for patches in patchings(problem):
-        found.append(Winograd(patches.outputs, vectors.variants(patches.products(), device)[0]))
-    return found
+    direct = vectors.variants(problem, device)
+    timed: list[tuple[float, Variant]] = [
+        (_WINOGRAD_MARGIN * cycles, variant)
+        for patches in patchings(problem)
+        for cycles, variant in _winograds(patches, device)
+    ]
+    timed.append((_direct(direct[0], problem, device), direct[0]))
+    timed.sort(key=lambda pair: pair[0])
+    return list(dict.fromkeys([*(variant for _, variant in timed[:_CANDIDATES]), *direct]))
+
+
+def _arithmetic(block: Vectors, problem: Product, rows: int) -> float:
+    terms = typical(problem.depth) + 3  # Storing a block takes as long as a few terms.
+    return typical(problem.batches) * terms * block.cycles(rows, typical(problem.columns))
+
+
+def _weight_bytes(problem: Product) -> int:
+    return 4 * typical(problem.batches * problem.columns * problem.depth)
+
+
+def _overlapped(*times: float) -> float:
+    return max(times) + 0.3 * min(times)
+
+
+def _direct(block: Vectors, problem: Product, device: DeviceInfo) -> float:
+    """A model's weights do not stay in the caches from one request to the next."""
+    cores = device.compute_units
+    reading = _weight_bytes(problem) / (_MEMORY_BYTES * min(cores, _SATURATING_CORES))
+    return _LAUNCH + _overlapped(
+        _arithmetic(block, problem, typical(problem.rows)) / cores, reading
+    )
+
+
+def _winograds(patches: Patches, device: DeviceInfo) -> Iterator[tuple[float, Variant]]:
+    problem, products, cores = patches.problem, patches.products(), device.compute_units
+    block = vectors.variants(products, device)[0]
+    count, channels = typical(patches.count), (problem.channels, problem.columns)
+    whole_vectors = all(multiple_of(extent, block.width) for extent in channels)
+    floats = patches.points * typical(sum(channels))
+    transforms = 4.5 * floats / (block.width if whole_vectors else 2)
+
+    between = 4 * floats * count
+    rate = _SHARED_CACHE_BYTES * 2 if between < 8 * device.cache_bytes * cores else _MEMORY_BYTES
+    around = 2 * _LAUNCH + (count * transforms + 2 * between / rate) / cores
+    yield around + _direct(block, products, device), Winograd(patches.outputs, block)
+
+    if not whole_vectors or block.panels > 1:
+        return
+    weights = _weight_bytes(products)
+    streaming = weights / _SHARED_CACHE_BYTES * (2 * weights > device.cache_bytes)
+    for blocks in (1, 2):
+        fused = FusedWinograd(patches.outputs, block, blocks)
+        if fused.local_bytes(problem) <= min(device.local_bytes, device.cache_bytes // 2):
+            size = min(count, blocks * block.rows)
+            tile = size * transforms + _overlapped(_arithmetic(block, products, size), streaming)
+            rounds = math.ceil(math.ceil(count / size) / cores)
+            yield _LAUNCH + rounds * tile + 0.5 * weights / _MEMORY_BYTES, fused

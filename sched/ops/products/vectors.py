@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 import numpy as np
 from attrs import evolve, frozen
 
@@ -11,10 +13,12 @@ from clsched.ops.products.bordered import without_padding
 from clsched.ops.products.problem import Product
 from clsched.ops.weights import WeightLayout
 from clsched.site import Site
-from clsched.tensor import FLOAT32
+from clsched.tensor import FLOAT32, Kind
 
 _MOST_ROWS = 8
 """Each row takes a general register for its pointer."""
+_MANY_ROWS = 840
+"""A multiple of every height."""
 _SHORT_RUN = 8
 """With fewer channels, finding each tap's pixels costs more than a padded copy of the source."""
 _TILE_FLOPS = 1 << 18
@@ -38,9 +42,12 @@ class Vectors:
     def columns(self) -> int:
         return self.panels * self.panel
 
+    @property
+    def layout(self) -> WeightLayout:
+        return WeightLayout((("g", None), ("o", None), ("r", None), ("o", self.panel)))
+
     def lower(self, problem: Product, site: Site) -> None:
-        layout = WeightLayout((("g", None), ("o", None), ("r", None), ("o", self.panel)))
-        weights = problem.pack_weights(site, layout, FLOAT32)
+        weights = problem.pack_weights(site, self.layout, FLOAT32)
         depth, flops = problem.depth, problem.flops
         problem = _as_runs(problem, site)
         code = site.code()
@@ -52,12 +59,22 @@ class Vectors:
         # Neighbouring tiles go to one core. They share whichever operand is the larger.
         by_rows = typical(problem.rows * problem.channels) >= typical(problem.columns * depth)
         counts = [code.argument(count) for count in (grid if by_rows else grid[::-1])]
+        pace = None
+        if (
+            site.device.prefetch
+            and not by_rows
+            and self.panels == 1
+            and weights.storage.kind is Kind.WEIGHT
+        ):
+            passes = _blocks(problem.rows, self.rows)
+            pace = code.argument(-(-4 * self.panel // passes))
         launch = code.launch(
             "products/vectors",
             tiles=problem.batches * product(grid),
             threads=1,
             flops=flops,
-            variant=self,
+            block=self,
+            pace=pace,
             problem=problem,
             counts=counts,
             by_rows=by_rows,
@@ -71,6 +88,13 @@ class Vectors:
             out=problem.write_result(code),
         )
         site.emit(launch)
+
+    def cycles(self, rows: int, columns: int) -> float:
+        """For one term of all sums, on a core that does two loads and two FMAs in a cycle."""
+        weights = self.panels * self.vectors
+        sums, loads = self.rows * weights, self.rows + weights
+        each = (max(sums, loads, 9) + (self.rows + 3 * weights) / 8) / 2
+        return _blocks(rows, self.rows) * _blocks(columns, self.columns) * each
 
     def _tile(self, problem: Product, device: DeviceInfo) -> tuple[int, int]:
         """A tile's rows and columns. Its weights stay in the core's cache while its rows pass."""
@@ -107,7 +131,8 @@ def _as_runs(problem: Product, site: Site) -> Product:
     source, (*outer, line) = problem.source, problem.window
     if not same(source.strides[-2] * line.dilation, channels * source.strides[-1]):
         return problem
-    source = evolve(source, shape=(*source.shape[:-1], channels * line.taps))
+    starts = source.shape[-2] - (line.taps - 1) * line.dilation
+    source = evolve(source, shape=(*source.shape[:-2], starts, channels * line.taps))
     return evolve(problem, source=source, window=(*outer, evolve(line, taps=1)))
 
 
@@ -118,19 +143,13 @@ def variants(problem: Product, device: DeviceInfo) -> list[Vectors]:
     # AVX has 16 registers. AVX-512 and NEON, whose vectors are wider and narrower, have 32.
     registers = 16 if device.vector_width == 8 else 32
 
-    def tallest(vectors: int) -> int:
-        return min(_MOST_ROWS, (registers - 1 - vectors) // vectors)
+    def blocks(vectors: int) -> Iterator[Vectors]:
+        for height in range(min(_MOST_ROWS, (registers - 1) // vectors - 1), 0, -1):
+            # Few rows leave registers for more panels, and need them to hide a sum's latency.
+            panels = min(max(1, 8 // (height * vectors)), _blocks(columns, vectors * width))
+            yield Vectors(height, vectors, width, panels)
 
-    def cost(vectors: int) -> float:
-        """Time for a row. It ignores their number, so that all batch sizes share one layout."""
-        sums, loads = tallest(vectors) * vectors, tallest(vectors) + vectors
-        padded = _blocks(columns, vectors * width) * vectors
-        return padded * (max(sums, loads, 10) + loads / 8) / sums
-
-    found = []
-    for vectors in sorted(range(2 if columns > width else 1, registers // 16 + 3), key=cost)[:2]:
-        height = -(-max(rows, 1) // _blocks(rows, tallest(vectors)))
-        # Few rows leave registers for more panels, and need them to hide the latency of a sum.
-        panels = min(max(1, 8 // (height * vectors)), _blocks(columns, vectors * width))
-        found.append(Vectors(height, vectors, width, panels))
-    return found
+    # The panel ignores the number of rows, so that all batch sizes share one layout.
+    counts = range(2 if columns > width else 1, registers // 16 + 3)
+    ranked = sorted(counts, key=lambda n: next(blocks(n)).cycles(_MANY_ROWS, columns))
+    return [min(blocks(n), key=lambda block: block.cycles(rows, columns)) for n in ranked[:2]]

@@ -1,0 +1,83 @@
+{% from "products/patches.cl" import locate_patch, transform_cells, transform_results with context %}
+{% from "products/registers.cl" import add_products, clear_sums, spill_sums, vector with context %}
+{% set line = block.columns // width %}
+const int base = (uint)tile * {{ tile_patches }}, count = min({{ tile_patches }}, {{ patches.count }} - base);
+local float* const cells = (local float*)scratch;
+local {{ vector }}* const sums = (local {{ vector }}*)(cells + {{ patches.points * cell_pitch }});
+
+#pragma unroll 1
+for (int n = 0; n < count; ++n) {
+    {{ locate_patch("base + n") }}
+#pragma unroll 1
+    for (int channel = 0; channel < {{ problem.channels }}; channel += {{ width }}) {
+{% call(point, value) transform_cells() %}
+        *(local {{ vector }}*)(cells + ({{ point }}) * {{ cell_pitch }} + n * {{ problem.channels }} + channel) = {{ value }};
+{% endcall %}
+    }
+}
+
+// A last block is filled up, so that it multiplies no stray denormals.
+for (int n = count; n % {{ block.rows }}; ++n)
+    for (int point = 0; point < {{ patches.points }}; ++point)
+#pragma unroll 1
+        for (int channel = 0; channel < {{ problem.channels }}; channel += {{ width }})
+            *(local {{ vector }}*)(cells + point * {{ cell_pitch }} + n * {{ problem.channels }} + channel) = 0;
+
+{% if prefetch %}
+// While the core multiplies, this tile's results and the next one's cells come into its cache.
+int coming[{{ tile_patches }}], going[{{ tile_patches }}];
+for (int n = 0; n < {{ tile_patches }}; ++n) {
+    {
+        {{ locate_patch("min(base + %d + n, %s - 1)" % (tile_patches, code.number(patches.count))) }}
+        coming[n] = {{ source.offset(0, "sample", "y - %s" % code.number(problem.window[0].before), "x", 0) }};
+    }
+    {{ locate_patch("base + min(n, count - 1)") }}
+    going[n] = {{ out.target.offset(0, "sample", "y", "x", 0) }};
+}
+{% endif %}
+
+#pragma unroll 1
+for (int panel = 0; panel < {{ problem.columns }}; panel += {{ block.columns }}) {
+#pragma unroll 1
+    for (int point = 0; point < {{ patches.points }}; ++point) {
+#pragma unroll 1
+        for (int first = 0; first < count; first += {{ block.rows }}) {
+            const global {{ vector }}* panel0 = (const global {{ vector }}*)({{ weights.pointer }}
+                + {{ weights.offset("point", "panel / %d" % block.panel, 0, 0) }});
+{% for r in range(block.rows) %}
+            const local float* run{{ r }} = cells + point * {{ cell_pitch }} + (first + {{ r }}) * {{ problem.channels }};
+{% endfor %}
+{% if prefetch %}
+{% set tall, wide = patches.outputs %}
+            const int i = (uint)point / {{ wide }}, j = (uint)point % {{ wide }};
+            if (i < {{ tall }})
+#pragma unroll
+                for (int r = 0; r < {{ block.rows }}; ++r)
+#pragma unroll
+                    for (int column = 0; column < {{ block.columns }}; column += 16)
+                        __builtin_prefetch({{ out.target.pointer }} + going[first + r] + {{ out.target.offset(0, 0, "i", "j", "panel + column") }}, 0, 2);
+            if (i < {{ patches.filters[0].points }})
+#pragma unroll 1
+                for (int channel = panel / {{ block.columns }} * 16; channel < {{ problem.channels }}; channel += {{ -(-problem.columns // block.columns) * 16 }})
+#pragma unroll
+                    for (int r = 0; r < {{ block.rows }}; ++r)
+                        __builtin_prefetch({{ source.pointer }} + coming[first + r] + {{ source.offset(0, 0, "i", "j", "channel") }}, 0, 2);
+{% endif %}
+            {{ clear_sums() }}
+            {{ add_products(problem.channels) }}
+            local {{ vector }}* made = sums + point * {{ sum_pitch // width }} + first * {{ line }};
+            {{ spill_sums("made[%%d * %d + %%d]" % line) }}
+        }
+    }
+#pragma unroll 1
+    for (int n = 0; n < count; ++n) {
+        {{ locate_patch("base + n") }}
+#pragma unroll 1
+        for (int v = 0; v < min({{ line }}, ({{ problem.columns }} - panel) / {{ width }}); ++v) {
+            const int column = panel + v * {{ width }};
+{% call(point) transform_results() %}
+            sums[({{ point }}) * {{ sum_pitch // width }} + n * {{ line }} + v]
+{% endcall %}
+        }
+    }
+}
