@@ -21,5 +21,9 @@ class Overloaded(Error):
     """Too many requests are waiting."""
 
 
+class EngineClosed(Error):
+    """The engine is not open, or was closed before the request ended."""
+
+
 class ShapeError(ModelError):
     """An op's operands do not fit. The compiler blames the inputs if they chose the shapes."""

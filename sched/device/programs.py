@@ -1,0 +1,155 @@
+"""Builds kernels, several to a program and several programs at once, and keeps their binaries."""
+
+import contextlib
+import ctypes
+import functools
+import hashlib
+import threading
+import time
+import weakref
+from collections.abc import Iterable, Sequence
+from ctypes import byref, c_char_p, c_size_t, c_void_p
+
+import pyopencl as cl
+
+from clsched import ptx
+from clsched.device import api
+from clsched.device.cache import Cache
+from clsched.device.workers import CORES, Workers
+from clsched.errors import DeviceError
+from clsched.kernel import DeviceInfo, Launch, program_source
+from clsched.log import log
+
+_LOG_CHARACTERS = 4000
+
+
+class Program:
+    """Lives for as long as a plan uses one of its kernels."""
+
+    def __init__(self, handle: c_void_p) -> None:
+        self.handle = handle
+        weakref.finalize(self, api.quick.clReleaseProgram, handle).atexit = False
+
+    def kernel(self, name: str) -> c_void_p:
+        """A new kernel, which the caller releases."""
+        return api.create("clCreateKernel", self.handle, name.encode())
+
+    def binary(self) -> bytes:
+        size, query = c_size_t(), api.blocking.clGetProgramInfo
+        sizes, binaries = int(cl.program_info.BINARY_SIZES), int(cl.program_info.BINARIES)
+        api.check(query(self.handle, sizes, api.HANDLE_BYTES, byref(size), None), "saving")
+        binary = ctypes.create_string_buffer(size.value)
+        targets = api.handles([ctypes.addressof(binary)])
+        api.check(query(self.handle, binaries, api.HANDLE_BYTES, targets, None), "saving")
+        return binary.raw
+
+
+class Programs:
+    """A device's programs, by the names of their launches."""
+
+    def __init__(
+        self, context: cl.Context, device: cl.Device, identity: str, workers: Workers
+    ) -> None:
+        self._context = context
+        self._device = device
+        self._workers = workers
+        self._cache = Cache("programs", identity)
+        # PoCL has a cache of its own, and would compile each kernel twice to hand out a binary.
+        self._stores = device.platform.name not in ("Portable Computing Language", "Oclgrind")
+        self._live = weakref.WeakValueDictionary[tuple[DeviceInfo, str], Program]()
+        self._lock = threading.Lock()
+        self.built = 0
+        """How many programs were compiled from source."""
+
+    def get(self, launches: Iterable[Launch], info: DeviceInfo) -> dict[str, Program | DeviceError]:
+        """For each launch's name, its program or why it has none."""
+        distinct = {launch.name: launch for launch in launches}
+        found: dict[str, Program | DeviceError] = {}
+        with self._lock:
+            found.update((name, p) for name in distinct if (p := self._live.get((info, name))))
+        if len(found) == len(distinct):
+            return found
+
+        start = time.perf_counter()
+        stored: dict[bytes, list[str]] = {}
+        for name in distinct:
+            if name not in found and (key := self._cache.read(_entry(name, info))):
+                stored.setdefault(key, []).append(name)
+        loaded = self._workers.map(self._load, list(stored), CORES)
+        for names, program in zip(stored.values(), loaded, strict=True):
+            found.update((name, program) for name in names if program)
+
+        missing = [launch for name, launch in distinct.items() if name not in found]
+        missing.sort(key=lambda launch: len(launch.body), reverse=True)
+        shares = [[launch] for launch in missing if launch.stages]
+        missing = [launch for launch in missing if not launch.stages]
+        count = min(CORES, len(missing))
+        shares += [missing[index::count] for index in range(count)]
+        for built in self._workers.map(lambda share: self._build(share, info), shares, CORES):
+            found.update(built)
+        with self._lock:
+            self._live.update({(info, n): p for n, p in found.items() if isinstance(p, Program)})
+        seconds = time.perf_counter() - start
+        log("info", "built kernels", compiled=len(shares), stored=len(stored), seconds=seconds)
+        return found
+
+    def from_source(self, source: str) -> Program:
+        texts = (c_char_p * 1)(source.encode())
+        context = api.handle(self._context)
+        return self._linked(api.create("clCreateProgramWithSource", context, 1, texts, None))
+
+    def from_binary(self, binary: bytes) -> Program:
+        context, devices = api.handle(self._context), api.handles([self._device.int_ptr])
+        size, binaries = c_size_t(len(binary)), (c_char_p * 1)(binary)
+        return self._linked(
+            api.create("clCreateProgramWithBinary", context, 1, devices, byref(size), binaries, None)
+        )
+
+    def _linked(self, handle: c_void_p) -> Program:
+        program = Program(handle)
+        if status := api.blocking.clBuildProgram(handle, 0, None, b"-w", None, None):
+            wrapped = cl.Program.from_int_ptr(handle.value or 0)
+            report = str(wrapped.get_build_info(self._device, cl.program_build_info.LOG))
+            error = api.failure(status, f"building for {self._device.name.strip()}")
+            raise DeviceError(f"{error}:\n{report.strip()[:_LOG_CHARACTERS]}")
+        return program
+
+    def _load(self, key: bytes) -> Program | None:
+        if binary := self._cache.read(key.hex()):
+            with contextlib.suppress(DeviceError):
+                return self.from_binary(binary)
+        return None
+
+    def _build(
+        self, launches: Sequence[Launch], info: DeviceInfo
+    ) -> dict[str, Program | DeviceError]:
+        source = program_source(launches, info)
+        try:
+            program = self.from_source(source)
+            binary = program.binary() if self._stores or info.ptx else b""
+            if info.ptx and (finished := ptx.finished(binary)) != binary:
+                program, binary = self.from_binary(finished), finished
+        except DeviceError as error:
+            if len(launches) == 1:
+                return {launches[0].name: error}
+            half = len(launches) // 2
+            return self._build(launches[:half], info) | self._build(launches[half:], info)
+        self.built += 1
+        if self._stores:
+            key = hashlib.sha256(source.encode()).digest()
+            self._cache.write(key.hex(), binary)
+            for launch in launches:
+                self._cache.write(_entry(launch.name, info), key)
+        return {launch.name: program for launch in launches}
+
+
+def _entry(name: str, info: DeviceInfo) -> str:
+    """The cache entry that says which binary has a kernel."""
+    return f"{name} {_surroundings(info)}"
+
+
+@functools.cache
+def _surroundings(info: DeviceInfo) -> str:
+    """A digest of the source that a launch's name does not cover."""
+    samples = [Launch("sample", "", (), (), 1, 1, (), (), local_bytes) for local_bytes in (0, 16)]
+    return hashlib.sha256(f"{info}{program_source(samples, info)}".encode()).hexdigest()

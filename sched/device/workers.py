@@ -1,0 +1,75 @@
+"""The threads that wait for a device, compile for it and copy for it."""
+
+import os
+import threading
+from collections.abc import Callable, Sequence
+from queue import SimpleQueue
+from typing import TypeVar
+
+from clsched.log import log
+
+CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+_T = TypeVar("_T")
+_R = TypeVar("_R")
+
+
+class Workers:
+    """Starts each job at once, on the thread that has been idle for the shortest time.
+
+    The standard executor takes no more jobs once the main thread has returned, which would stop
+    an event loop on another thread.
+    """
+
+    def __init__(self) -> None:
+        self._idle: list[SimpleQueue[Callable[[], object] | None]] = []
+        self._threads: dict[threading.Thread, SimpleQueue[Callable[[], object] | None]] = {}
+
+    def start(self, job: Callable[[], object]) -> None:
+        try:
+            inbox = self._idle.pop()
+        except IndexError:
+            inbox = SimpleQueue()
+            thread = threading.Thread(target=self._serve, args=[inbox], name="clsched", daemon=True)
+            thread.start()
+            self._threads[thread] = inbox
+        inbox.put(job)
+
+    def map(self, function: Callable[[_T], _R], items: Sequence[_T], threads: int) -> list[_R]:
+        """Apply a function on this thread and up to `threads - 1` others. Blocks."""
+        todo = iter(list(enumerate(items)))  # Taking from a list's iterator is atomic.
+        results: dict[int, _R] = {}
+        ended: SimpleQueue[Exception | None] = SimpleQueue()
+
+        def work() -> None:
+            for index, item in todo:
+                try:
+                    results[index] = function(item)
+                except Exception as error:
+                    ended.put(error)
+                else:
+                    ended.put(None)
+
+        for _ in range(min(threads, len(items)) - 1):
+            self.start(work)
+        work()
+        if errors := [error for _ in items if (error := ended.get())]:
+            raise errors[0]
+        return [results[index] for index in range(len(items))]
+
+    def join(self) -> None:
+        """A thread that is inside the driver when the interpreter ends aborts the process."""
+        while self._threads:
+            self._idle.clear()
+            thread, inbox = self._threads.popitem()
+            inbox.put(None)
+            thread.join()
+
+    def _serve(self, inbox: SimpleQueue[Callable[[], object] | None]) -> None:
+        while job := inbox.get():
+            try:
+                job()
+            except Exception:
+                log("error", "a background job failed", exc_info=True)
+            del job  # It may hold a request's arrays.
+            if inbox.empty():
+                self._idle.append(inbox)

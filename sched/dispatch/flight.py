@@ -1,0 +1,96 @@
+"""One or more requests on their way through a plan."""
+
+from __future__ import annotations
+
+import time
+from typing import Any
+
+import numpy as np
+
+from clsched.device import Device
+from clsched.dispatch.outcome import wake
+from clsched.dispatch.tenant import Request
+from clsched.queues import Binding, Chore, Replay
+from clsched.queues.copies import copy_all
+from clsched.queues.lanes import Lane
+from clsched.queues.slot import Slot
+from clsched.tensor import Array
+
+
+class Flight:
+    def __init__(self, requests: list[Request], binding: Binding, *, alone: bool) -> None:
+        self.requests = requests
+        self.binding = binding
+        self.tenant = requests[0].tenant
+        self.priority = requests[0].priority
+        self.began = time.perf_counter()
+        self.alone = alone
+        """Whether it has had the device to itself."""
+        self.slot: Slot | None = None
+        self.lane: Lane | None = None
+        self.replay: Replay | None = None
+        self.abandoned = False
+        self.parked = False
+        """It waits for a user's host step, and leaves the device to others."""
+        self._kept: dict[str, Any] = {}
+
+    def board(self, slot: Slot, lane: Lane, kept: dict[str, Any]) -> Replay:
+        """`kept` has a pyopencl array for each output that stays on the device."""
+        plan, requests = self.binding.script.plan, self.requests
+        self._kept = kept
+        inputs, events = {}, []
+        for name, storage in plan.inputs.items():
+            first = requests[0].inputs[name]
+            if isinstance(first, np.ndarray):
+                inputs[storage] = [request.inputs[name] for request in requests]
+            elif first.size:
+                slot.bring(storage, first.base_data)
+                events += first.events
+        for name, array in kept.items():
+            if array.size:
+                slot.bring(plan.outputs[name].storage, array.base_data)
+        replay = self.replay = Replay(slot, lane, self.binding, inputs, self._ask)
+        if events:
+            replay.after(events)
+        return replay
+
+    def outputs(self, device: Device) -> list[dict[str, Any]]:
+        """For each request, arrays that nothing else refers to."""
+        replay, requests = self.replay, self.requests
+        assert replay is not None
+        results: list[dict[str, Any]] = [{} for _ in requests]
+        copies: list[tuple[Array, Array]] = []
+        for name, view in replay.script.plan.outputs.items():
+            if name in self._kept:
+                results[0][name] = self._kept[name]
+                continue
+            whole = replay.contents(view.storage).reshape(self.binding.output_shapes[name])
+            if len(requests) == 1 and replay.is_fresh(view.storage):
+                results[0][name] = whole
+                continue
+            for result, part in zip(results, self._parts(name, whole), strict=True):
+                result[name] = target = np.empty(part.shape, part.dtype)
+                copies.append((target, part))
+        copy_all(copies, device.workers)
+        return results
+
+    def abandon(self) -> None:
+        self.abandoned = True
+        if self.replay:
+            self.replay.interrupt()
+
+    def _parts(self, name: str, whole: Array) -> list[Array]:
+        merger = self.requests[0].merger if len(self.requests) > 1 else None
+        if merger is None or (axis := merger.axis(name)) is None:
+            return [whole] * len(self.requests)
+        each = whole.shape[axis] // sum(request.rows for request in self.requests)
+        lead, parts, stop = (slice(None),) * axis, [], 0
+        for request in self.requests:
+            start, stop = stop, stop + request.rows * each
+            parts.append(whole[(*lead, slice(start, stop))])
+        return parts
+
+    def _ask(self, chore: Chore) -> None:
+        (request,) = self.requests
+        request.chores.append(chore)
+        wake([request])

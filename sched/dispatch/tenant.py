@@ -1,0 +1,122 @@
+"""One engine's waiting requests on one device. The dispatcher's lock guards them."""
+
+from __future__ import annotations
+
+import heapq
+import itertools
+from collections import Counter, OrderedDict
+from collections.abc import Hashable, Mapping
+from typing import TYPE_CHECKING, Any, Protocol
+
+from clsched.dispatch.outcome import Outcome
+from clsched.queues import Binding, Chore
+from clsched.queues.timeline import Span
+
+if TYPE_CHECKING:
+    from clsched.dispatch.flight import Flight
+
+_numbers = itertools.count()
+
+
+class Merger(Protocol):
+    """Joins requests whose inputs differ only along the first axis. It must not block."""
+
+    def limit(self, wanted: int) -> int:
+        """How many rows can be joined now, given that so many are waiting."""
+
+    def bind(self, rows: int) -> Binding | None:
+        """A binding for so many rows, if there is one."""
+
+    def axis(self, output: str) -> int | None:
+        """Where the rows are in an output. None if it is the same for every request."""
+
+
+class Request(Outcome[dict[str, Any]]):
+    __slots__ = (
+        "binding",
+        "chores",
+        "flight",
+        "inputs",
+        "merger",
+        "number",
+        "priority",
+        "rows",
+        "spans",
+        "tenant",
+    )
+
+    def __init__(
+        self, tenant: Tenant, binding: Binding, inputs: Mapping[str, Any], priority: int
+    ) -> None:
+        super().__init__()
+        self.tenant = tenant
+        self.binding = binding
+        self.inputs = inputs
+        self.priority = priority
+        self.number = next(_numbers)
+        self.merger: Merger | None = None
+        self.rows = 1
+        self.flight: Flight | None = None
+        self.chores: list[Chore] = []
+        self.spans: list[Span] | None = None
+        """Set this to a list to have the request's steps timed."""
+
+
+class Tenant:
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.refusal: Exception | None = None
+        """What requests get once it is closed."""
+        self.waiting: dict[int, Request] = {}
+        self.running = 0
+        """Requests in flight."""
+        self.flights = 0
+        self.used = 0.0
+        """Device time, on the dispatcher's clock."""
+        self.batches = Counter[int]()
+        """How many flights carried each number of requests."""
+        self.emptied: list[Outcome[None]] = []
+        """Those who wait for its last flight to end."""
+        self._order: list[tuple[int, int]] = []
+        self._peers: dict[Hashable, OrderedDict[int, Request]] = {}
+
+    def add(self, request: Request) -> None:
+        self.waiting[request.number] = request
+        heapq.heappush(self._order, (-request.priority, request.number))
+        if request.merger:
+            key = request.merger, request.priority
+            if key not in self._peers:
+                self._peers[key] = OrderedDict()
+            self._peers[key][request.number] = request
+
+    def remove(self, request: Request) -> None:
+        if self.waiting.pop(request.number, None) and request.merger:
+            key = request.merger, request.priority
+            del self._peers[key][request.number]
+            if not self._peers[key]:
+                del self._peers[key]
+        if len(self._order) > 2 * len(self.waiting) + 64:
+            self._order = sorted((-r.priority, r.number) for r in self.waiting.values())
+
+    def first(self) -> Request:
+        """The oldest of the most urgent. There must be one."""
+        while self._order[0][1] not in self.waiting:
+            heapq.heappop(self._order)
+        return self.waiting[self._order[0][1]]
+
+    def take(self) -> tuple[list[Request], Binding]:
+        """The first request, with as many of its peers as can join it."""
+        first = self.first()
+        requests, binding = [first], first.binding
+        if (merger := first.merger) and len(peers := self._peers[merger, first.priority]) > 1:
+            limit, rows, joined = merger.limit(len(peers) * first.rows), 0, []
+            for peer in peers.values():
+                if rows + peer.rows > limit:
+                    break
+                rows += peer.rows
+                joined.append(peer)
+            if len(joined) > 1 and (merged := merger.bind(rows)):
+                requests, binding = joined, merged
+        for request in requests:
+            self.remove(request)
+        return requests, binding

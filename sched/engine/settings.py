@@ -1,0 +1,40 @@
+"""An engine's arguments, checked."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+
+if TYPE_CHECKING:
+    from clsched.compiler.options import Precision
+    from clsched.device import DeviceChoice
+    from clsched.graph import Graph
+
+ModelSource: TypeAlias = "str | os.PathLike[str] | bytes | Graph"
+
+MAX_QUEUES = 64
+
+
+class Settings(NamedTuple):
+    devices: tuple[DeviceChoice, ...]
+    precision: Precision
+    queues: int | None
+    max_batch: int | None
+    max_waiting: int
+    portable: bool
+    name: str | None
+    facts: Mapping[str, Any]
+    choices: Mapping[str, str]
+
+    def check(self) -> None:
+        if self.precision not in ("fp32", "fp16"):
+            raise ValueError(f"precision must be 'fp32' or 'fp16', not {self.precision!r}")
+        if not self.devices:
+            raise ValueError("device must not be an empty list")
+        for name in ("queues", "max_batch", "max_waiting"):
+            value = getattr(self, name)
+            if value is not None and (not isinstance(value, int) or value < 1):
+                raise ValueError(f"{name} must be a positive integer, not {value!r}")
+        if (self.queues or 0) > MAX_QUEUES:
+            raise ValueError(f"queues must be at most {MAX_QUEUES}, not {self.queues}")
