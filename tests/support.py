@@ -43,15 +43,9 @@ def graph_of(function, *arrays, varying=(0,)):
 
 def engine_for(model, *, facts=None, **options):
     """An engine whose compiler sees `facts` in place of those fields of its `DeviceInfo`."""
-    if facts:
-        options["device"] = _device_with(facts)
     if hasattr(model, "SerializeToString"):
         model = model.SerializeToString()
-    return clsched.Engine(model, **options)
-
-
-def _device_with(facts):
-    raise NotImplementedError
+    return clsched.Engine(model, facts=facts, **options)
 
 
 def run_each(model, requests, **options):

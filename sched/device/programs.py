@@ -9,6 +9,7 @@ import time
 import weakref
 from collections.abc import Iterable, Sequence
 from ctypes import byref, c_char_p, c_size_t, c_void_p
+from importlib.resources import files
 
 import pyopencl as cl
 
@@ -53,7 +54,9 @@ class Programs:
         self._context = context
         self._device = device
         self._workers = workers
-        self._cache = Cache("programs", identity)
+        exact = device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT
+        self._options = b"-w -cl-fp32-correctly-rounded-divide-sqrt" if exact else b"-w"
+        self._cache = Cache("programs", f"{identity} {self._options!r}")
         # PoCL has a cache of its own, and would compile each kernel twice to hand out a binary.
         self._stores = device.platform.name not in ("Portable Computing Language", "Oclgrind")
         self._live = weakref.WeakValueDictionary[tuple[DeviceInfo, str], Program]()
@@ -75,22 +78,18 @@ class Programs:
         for name in distinct:
             if name not in found and (key := self._cache.read(_entry(name, info))):
                 stored.setdefault(key, []).append(name)
-        loaded = self._workers.map(self._load, list(stored), CORES)
+        loaded = self._workers.map(functools.partial(self._load, info), list(stored), CORES)
         for names, program in zip(stored.values(), loaded, strict=True):
             found.update((name, program) for name in names if program)
 
         missing = [launch for name, launch in distinct.items() if name not in found]
-        missing.sort(key=lambda launch: len(launch.body), reverse=True)
-        shares = [[launch] for launch in missing if launch.stages]
-        missing = [launch for launch in missing if not launch.stages]
-        count = min(CORES, len(missing))
-        shares += [missing[index::count] for index in range(count)]
+        shares = _shares(missing)
         for built in self._workers.map(lambda share: self._build(share, info), shares, CORES):
             found.update(built)
         with self._lock:
             self._live.update({(info, n): p for n, p in found.items() if isinstance(p, Program)})
         seconds = time.perf_counter() - start
-        log("info", "built kernels", compiled=len(shares), stored=len(stored), seconds=seconds)
+        log("info", "built kernels", compiled=len(missing), stored=len(stored), seconds=seconds)
         return found
 
     def from_source(self, source: str) -> Program:
@@ -102,22 +101,24 @@ class Programs:
         context, devices = api.handle(self._context), api.handles([self._device.int_ptr])
         size, binaries = c_size_t(len(binary)), (c_char_p * 1)(binary)
         return self._linked(
-            api.create("clCreateProgramWithBinary", context, 1, devices, byref(size), binaries, None)
+            api.create(
+                "clCreateProgramWithBinary", context, 1, devices, byref(size), binaries, None
+            )
         )
 
     def _linked(self, handle: c_void_p) -> Program:
         program = Program(handle)
-        if status := api.blocking.clBuildProgram(handle, 0, None, b"-w", None, None):
+        if status := api.blocking.clBuildProgram(handle, 0, None, self._options, None, None):
             wrapped = cl.Program.from_int_ptr(handle.value or 0)
             report = str(wrapped.get_build_info(self._device, cl.program_build_info.LOG))
             error = api.failure(status, f"building for {self._device.name.strip()}")
             raise DeviceError(f"{error}:\n{report.strip()[:_LOG_CHARACTERS]}")
         return program
 
-    def _load(self, key: bytes) -> Program | None:
+    def _load(self, info: DeviceInfo, key: bytes) -> Program | None:
         if binary := self._cache.read(key.hex()):
             with contextlib.suppress(DeviceError):
-                return self.from_binary(binary)
+                return self.from_binary(ptx.finished(binary) if info.ptx else binary)
         return None
 
     def _build(
@@ -128,7 +129,7 @@ class Programs:
             program = self.from_source(source)
             binary = program.binary() if self._stores or info.ptx else b""
             if info.ptx and (finished := ptx.finished(binary)) != binary:
-                program, binary = self.from_binary(finished), finished
+                program = self.from_binary(finished)
         except DeviceError as error:
             if len(launches) == 1:
                 return {launches[0].name: error}
@@ -143,6 +144,18 @@ class Programs:
         return {launch.name: program for launch in launches}
 
 
+def _shares(launches: Sequence[Launch]) -> list[list[Launch]]:
+    """What to build together, the largest first.
+
+    Each program has a fixed cost, so there are few. But one launch's definitions, which may be a
+    user's macros, must not reach another.
+    """
+    kin: dict[str, list[Launch]] = {}
+    for launch in sorted(launches, key=lambda launch: (-len(launch.stages), -len(launch.body))):
+        kin.setdefault(launch.name if launch.stages else launch.definitions, []).append(launch)
+    return [each[n::CORES] for each in kin.values() for n in range(min(CORES, len(each)))]
+
+
 def _entry(name: str, info: DeviceInfo) -> str:
     """The cache entry that says which binary has a kernel."""
     return f"{name} {_surroundings(info)}"
@@ -151,5 +164,5 @@ def _entry(name: str, info: DeviceInfo) -> str:
 @functools.cache
 def _surroundings(info: DeviceInfo) -> str:
     """A digest of the source that a launch's name does not cover."""
-    samples = [Launch("sample", "", (), (), 1, 1, (), (), local_bytes) for local_bytes in (0, 16)]
-    return hashlib.sha256(f"{info}{program_source(samples, info)}".encode()).hexdigest()
+    template = files("clsched.kernels").joinpath("program.cl").read_text("utf-8")
+    return hashlib.sha256(f"{info}{template}{program_source([], info)}".encode()).hexdigest()

@@ -19,6 +19,8 @@ if TYPE_CHECKING:
     from clsched.compiler.options import Precision
     from clsched.device import Device, DeviceChoice
     from clsched.engine.model import Model
+    from clsched.plan import Plan
+    from clsched.queues.timeline import Span
     from clsched.tensor import TensorSpec
 
 
@@ -102,6 +104,16 @@ class Engine:
     ) -> dict[str, Any]:
         """The outputs by name: NumPy arrays, or pyopencl arrays for those in `keep_on_device`."""
         return await self._open.run(inputs, operator.index(priority), keep_on_device)
+
+    async def plan(self, inputs: Mapping[str, Any]) -> Plan:
+        """The plan that serves such inputs when they run alone."""
+        return (await self._open.binding(inputs)).script.plan
+
+    async def profile(self, inputs: Mapping[str, Any]) -> list[Span]:
+        """Run one request, and time each of its steps."""
+        spans: list[Span] = []
+        await self._open.run(inputs, 0, False, spans)
+        return spans
 
     @property
     def _open(self) -> Model:

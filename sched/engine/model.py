@@ -19,11 +19,12 @@ from clsched.compiler import Options
 from clsched.device import Device, describe, open_device
 from clsched.dispatch.outcome import offload
 from clsched.engine.inputs import converted, is_clean, is_on_device, is_quick, listed, named
-from clsched.engine.plans import Plans
+from clsched.engine.plans import Case, Plans, shapes_of
 from clsched.engine.runner import Runner
 from clsched.engine.settings import ModelSource, Settings
-from clsched.errors import EngineClosed, InputError, Overloaded
+from clsched.errors import EngineClosed, InputError, ModelError, Overloaded
 from clsched.graph import Graph
+from clsched.queues import Binding
 from clsched.queues.timeline import Span
 
 _LATENCIES = 4096
@@ -69,6 +70,14 @@ class Model:
             raise
         finally:
             self._record(runner, ending, time.perf_counter() - start)
+
+    async def binding(self, inputs: Mapping[str, Any]) -> Binding:
+        runner, arrays = self.runners[0], named(self.graph.inputs, inputs)
+        brought = await self.convert(arrays, runner.device)
+        found = await runner.bind(Case(self.graph, shapes_of(arrays), brought))
+        if not isinstance(found, Binding):
+            raise ModelError(f"{self.name!r} has no single plan: its shapes depend on its data")
+        return found
 
     async def convert(self, arrays: dict[str, Any], device: Device) -> frozenset[str]:
         """Make the inputs clean in place. Returns the names of those that are on the device."""
@@ -121,7 +130,9 @@ class Model:
 
     def _kept(self, keep: Collection[str] | bool) -> frozenset[str]:
         outputs = [spec.name for spec in self.graph.outputs]
-        kept = frozenset(outputs if isinstance(keep, bool) else [keep] if isinstance(keep, str) else keep)
+        kept = frozenset(
+            outputs if isinstance(keep, bool) else [keep] if isinstance(keep, str) else keep
+        )
         if unknown := kept.difference(outputs):
             raise InputError(f"unknown output {listed(unknown)}. The model has {listed(outputs)}")
         return kept

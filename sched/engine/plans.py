@@ -8,7 +8,7 @@ import threading
 import time
 from collections import OrderedDict
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from attrs import evolve
 
@@ -33,6 +33,10 @@ class Case(NamedTuple):
     shapes: tuple[tuple[int, ...], ...]
     device_inputs: frozenset[str] = frozenset()
     device_outputs: frozenset[str] = frozenset()
+
+
+def shapes_of(arrays: Mapping[str, Any]) -> tuple[tuple[int, ...], ...]:
+    return tuple([array.shape for array in arrays.values()])
 
 
 class Plans:

@@ -5,18 +5,20 @@ from __future__ import annotations
 import weakref
 from collections.abc import Generator, Mapping
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from clsched.compiler.split import Split
 from clsched.dispatch import Dispatcher, Request, Tenant
 from clsched.dispatch.outcome import offload
-from clsched.engine.plans import Case, Plans
+from clsched.engine.plans import Case, Plans, shapes_of
 from clsched.graph import Graph, Undecided
 from clsched.queues import Binding
 from clsched.queues.timeline import Span
 from clsched.tensor import Array
+
+if TYPE_CHECKING:
+    from clsched.compiler.split import Split
 
 _NOTHING: frozenset[str] = frozenset()
 _Stages = Generator[tuple[Graph, dict[str, Array]], dict[str, Array], dict[str, Array]]
@@ -31,7 +33,7 @@ class Runner:
         self.tenant = Tenant(plans.name)
         self.load = 0
         """Requests that have not ended."""
-        self._splits = weakref.WeakKeyDictionary[Graph, Split]()
+        self._splits = weakref.WeakKeyDictionary[Graph, "Split"]()
 
     async def run(
         self,
@@ -42,21 +44,22 @@ class Runner:
         spans: list[Span] | None = None,
     ) -> dict[str, Any]:
         """`inputs` are clean, and in the graph's order. Each step's time is added to `spans`."""
-        shapes = tuple([array.shape for array in inputs.values()])
-        case = Case(self.graph, shapes, device_inputs, device_outputs)
-        binding = self.plans.find(case) or await self._bind(case)
-        if isinstance(binding, Split):
+        case = Case(self.graph, shapes_of(inputs), device_inputs, device_outputs)
+        binding = self.plans.find(case) or await self.bind(case)
+        if not isinstance(binding, Binding):
             return await self._run_split(binding, inputs, priority, case, spans)
         request = Request(self.tenant, binding, inputs, priority)
         request.spans = spans
         return await self.dispatcher.run(request)
 
-    async def _bind(self, case: Case) -> Binding | Split:
+    async def bind(self, case: Case) -> Binding | Split:
         if split := self._splits.get(case.graph):
             return split
         try:
             return self.plans.find(case) or await self.plans.get(case)
         except Undecided as undecided:
+            from clsched.compiler.split import Split
+
             split = await offload(self.device.workers, partial(Split, case.graph, undecided))
             return self._splits.setdefault(case.graph, split)
 
@@ -80,8 +83,8 @@ class Runner:
                 stack.pop()
                 continue
             arrays = {s.name: np.asarray(outputs[s.name], s.dtype, "C") for s in graph.inputs}
-            part = await self._bind(Case(graph, tuple(array.shape for array in arrays.values())))
-            if isinstance(part, Split):
+            part = await self.bind(Case(graph, shapes_of(arrays)))
+            if not isinstance(part, Binding):
                 stack.append(part.run(arrays))
                 outputs = None
             else:

@@ -246,8 +246,9 @@ class Memory:
                 self._short = False
             else:
                 raise Overloaded(
-                    f"{_size(nbytes)} more are needed on {self._device.name}, but {_size(self._used())} "
-                    f"of its memory budget of {_size(self._device.memory_budget)} are in use. "
+                    f"{_size(nbytes)} more are needed on {self._device.name}, but "
+                    f"{_size(self._used())} of its memory budget of "
+                    f"{_size(self._device.memory_budget)} are in use. "
                     "Drop outputs that were kept on the device, or raise the budget."
                 )
 
