@@ -3,6 +3,7 @@
    In these macros `wide` is how many rows an item has, and a step's vector has `width(wide)`
    elements. A `join` is a snippet that makes one value of {0} and {1}. #}
 
+{% set uses = [] %}
 {% macro width(wide) %}{{ wide if rows.across else rows.width }}{% endmacro %}
 
 {# Runs its block, which is given `wide`, for each item. It sees `chunk`, `row`, `column` and
@@ -83,9 +84,28 @@ if (live) {{ out.finish(tag, "y", *rows.at("n"), width=w) if tag else out.store(
 
 {# Joins the variable `name` over an item's lanes, and gives each of them the result. #}
 {% macro share(name, kind, join) %}
-{% if rows.lanes > 1 %}
+{% if rows.lanes > 1 and device.ptx and kind == "float" and not rows.across %}
 {
-    local {{ kind }}* cells = (local {{ kind }}*)scratch;
+#pragma unroll
+    for (int reach = {{ [rows.lanes, 32] | min // 2 }}; reach; reach >>= 1) {
+        const float other = swap_lanes({{ name }}, reach);
+        {{ name }} = {{ join.format(name, "other") }};
+    }
+{% if rows.lanes > 32 %}
+    // Each use has cells of its own, which saves a barrier.
+    local float* cells = (local float*)scratch + {{ uses | length * 8 }};
+{% set _ = uses.append(name) %}
+    if (thread % 32 == 0) cells[thread / 32] = {{ name }};
+    barrier(CLK_LOCAL_MEM_FENCE);
+    cells += (thread - lane) / 32;
+    {{ name }} = cells[0];
+#pragma unroll
+    for (int warp = 1; warp < {{ rows.lanes // 32 }}; ++warp) {{ name }} = {{ join.format(name, "cells[warp]") }};
+{% endif %}
+}
+{% elif rows.lanes > 1 %}
+{
+    local {{ kind }}* cells = (local {{ kind }}*)(scratch + 128);
     const int apart = {{ rows.items if rows.across else 1 }};
     cells[thread] = {{ name }};
     barrier(CLK_LOCAL_MEM_FENCE);

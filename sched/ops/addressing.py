@@ -11,9 +11,10 @@ from attrs import evolve, field, frozen
 
 from clsched.errors import ModelError, ShapeError
 from clsched.extent import Extent, same
+from clsched.graph import ViewOp
 from clsched.ops.indices import wrapped
 from clsched.ops.views import as_tuple
-from clsched.tensor import Array, Shape, View
+from clsched.tensor import Array, Shape, TensorType, View
 
 Groups: TypeAlias = tuple[tuple[int, ...], ...]
 
@@ -102,3 +103,22 @@ class Addressing:
         return np.asarray(sum(p * int(s) for p, s in zip(walk, strides, strict=True))) + int(
             self.offset
         )
+
+
+@frozen
+class Strided(ViewOp):
+    """The first `count` blocks of a side that has no indices."""
+
+    side: Addressing
+    count: Extent
+    block: Shape
+
+    def infer(self, *inputs: TensorType) -> Sequence[TensorType]:
+        self.side.reach(self.count, self.block, inputs[0].size)
+        return [TensorType(inputs[0].dtype, (self.count, *self.block))]
+
+    def reference(self, *inputs: Array) -> Sequence[Array]:
+        return [inputs[0].take(self.side.elements(self.count, self.block, inputs[0].size))]
+
+    def view(self, source: View, shape: Shape) -> View | None:
+        return self.side.view(source, self.count, self.block) if source.is_dense() else None

@@ -70,7 +70,14 @@ class Rows:
             lanes = min(spare, size_class(steps), max(1, threads // min(8, size_class(count))))
         else:
             lanes = min(max(spare, 8, size_class(steps) // 4), size_class(steps), threads)
-        return Rows(order, groups, extents, width, lanes, max(1, min(threads, 128) // lanes))
+        return Rows(
+            order,
+            groups,
+            extents,
+            width,
+            lanes,
+            max(1, (threads if device.ptx else min(threads, 128)) // lanes),
+        )
 
     @property
     def across(self) -> bool:
@@ -121,7 +128,7 @@ class Rows:
             template,
             tiles=ceil_div(count, self.items),
             threads=threads,
-            local_bytes=threads * max(16, self.width * 8) if self.lanes > 1 else 0,
+            local_bytes=128 + threads * self.width * 8 if self.lanes > 1 else 0,
             rows=self,
             item_count=code.argument(count),
             place=code.unravel("item", (chunks, *self.grid)),
