@@ -1,4 +1,4 @@
-"""Export transformers of several families, with seeded weights, through both of PyTorch's exporters.
+"""Export transformers of several families, with seeded weights, with both of PyTorch's exporters.
 
 Each model is written as NAME.dynamo.onnx and NAME.script.onnx, beside NAME.0.npz and NAME.1.npz:
 inputs of two different shapes, which check_transformers.py runs.

@@ -10,5 +10,6 @@
 
 {# A weighted sum over the sum of its weights. #}
 {% macro average(sum, weight, kind) -%}
-({% if problem.zero_nan %}!({{ weight }} > 0) ? ({{ kind }})0 : {% endif %}{{ sum }} * (1 / {{ weight }}))
+{% set unwanted = {"masked": "%s == 0", "nan": "!(%s > 0)"}.get(problem.zeroed) %}
+({% if unwanted %}{{ unwanted % weight }} ? ({{ kind }})0 : {% endif %}{{ sum }} * (1 / {{ weight }}))
 {%- endmacro %}

@@ -6,13 +6,13 @@ import math
 from collections.abc import Sequence
 
 import numpy as np
-from attrs import evolve, field, frozen
+from attrs import field, frozen
 
 from clsched.ctype import computed_dtype
 from clsched.errors import ModelError, ShapeError
 from clsched.extent import Extent, same
 from clsched.graph import AxisMap, Call, Primitive, Value, constant
-from clsched.ops.attending import Attending, Mask, lower_attention
+from clsched.ops.attending import Attending, Mask, Zeroed, lower_attention
 from clsched.ops.softmax import Softmax
 from clsched.ops.views import Expand, Reshape, as_tuple, broadcast_axes
 from clsched.site import Site
@@ -30,14 +30,14 @@ class Attention(Primitive):
     broadcast to the scores and apply in turn: a float one is added, and where a bool one is false
     the score becomes the next of `fills`, or -inf. `scale` defaults to 1 / sqrt(depth).
 
-    If `causal` is set, query i sees the keys up to i + causal. A row with no finite score gives
-    NaN, as the arithmetic does, or zeros with `zero_nan`.
+    If `causal` is set, query i sees the keys up to i + causal. A row of -inf gives NaN, as the
+    arithmetic does; `zeroed` makes "masked" rows, or all rows of "nan", give zeros instead.
     """
 
     scale: float | None = None
     causal: Extent | None = None
     fills: tuple[float, ...] = field(default=(), converter=as_tuple)
-    zero_nan: bool = False
+    zeroed: Zeroed = None
 
     takes_epilogue = True
     bounds_range = True
@@ -97,7 +97,10 @@ class Attention(Primitive):
         if self.causal is not None:
             scores = np.where(np.tri(*scores.shape[-2:], int(self.causal), bool), scores, -np.inf)
         (weights,) = Softmax().reference(scores)
-        return [(np.nan_to_num(weights) if self.zero_nan else weights) @ v.astype(FLOAT64)]
+        if self.zeroed:
+            masked = np.isneginf(scores).all(-1, keepdims=True)
+            weights = np.where(masked if self.zeroed == "masked" else np.isnan(weights), 0, weights)
+        return [weights @ v.astype(FLOAT64)]
 
     def axis_maps(self, call: Call) -> Sequence[AxisMap]:
         result = call.outputs[0]
@@ -132,7 +135,7 @@ class Attention(Primitive):
             result,
             self._scale(q.shape[-1]),
             self.causal,
-            self.zero_nan,
+            self.zeroed,
             site.half,
         )
         lower_attention(problem, site)

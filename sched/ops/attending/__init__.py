@@ -5,11 +5,11 @@ from collections.abc import Callable, Sequence
 from clsched.kernel import DeviceInfo
 from clsched.ops.attending import tiled, vectors
 from clsched.ops.attending.direct import Direct
-from clsched.ops.attending.problem import Attending, Mask, Variant
+from clsched.ops.attending.problem import Attending, Mask, Variant, Zeroed
 from clsched.site import Site
 from clsched.tensor import FLOAT32
 
-__all__ = ["Attending", "Mask", "lower_attention"]
+__all__ = ["Attending", "Mask", "Zeroed", "lower_attention"]
 
 _FAMILIES: Sequence[Callable[[Attending, DeviceInfo], Sequence[Variant]]] = (
     vectors.variants,

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol, TypeAlias
 
 import numpy as np
 from attrs import frozen
@@ -14,6 +14,9 @@ from clsched.extent import Extent, product, same
 from clsched.formula import Result
 from clsched.site import Site
 from clsched.tensor import DType, View
+
+Zeroed: TypeAlias = Literal["masked", "nan"] | None
+"""The rows that give zeros: those whose weights sum to 0, or those and any that sum to NaN."""
 
 
 @frozen
@@ -41,8 +44,7 @@ class Attending:
     scale: float
     causal: Extent | None = None
     """If set, query i sees no key past i + causal, so kernels need not visit those."""
-    zero_nan: bool = False
-    """Whether a row whose weights sum to 0 or NaN gives zeros, and not NaN."""
+    zeroed: Zeroed = None
     half: bool = False
     """Whether operands and weights may be rounded to halves. Scores may not."""
 
