@@ -34,4 +34,6 @@ INLINE void report_fault(global int* cell, long value) {
     if (atomic_cmpxchg(cell, 0, 1) == 0) *(global long*)(cell + 2) = value;
 }
 
+{% include "narrow.cl" %}
+
 {% include "functions.cl" %}

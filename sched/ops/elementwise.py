@@ -6,8 +6,9 @@ from collections.abc import Sequence
 
 import numpy as np
 from attrs import field, frozen
+from numpy.typing import DTypeLike
 
-from clsched.ctype import computed_dtype
+from clsched.ctype import computed_dtype, from_bits, is_float, limits, to_bits
 from clsched.errors import ModelError, ShapeError
 from clsched.extent import Sym, same_shape
 from clsched.formula import Term
@@ -18,8 +19,8 @@ from clsched.ops.views import broadcast_axes
 from clsched.site import Site
 from clsched.tensor import (
     BOOL,
-    FLOAT16,
-    FLOAT32,
+    INT32,
+    INT64,
     Array,
     DType,
     Order,
@@ -77,49 +78,98 @@ class Elementwise(Pointwise):
         return [TensorType(BOOL if function.predicate else dtype, shape)]
 
     def reference(self, *inputs: Array) -> Sequence[Array]:
-        return [FUNCTIONS[self.function].reference(*inputs)]
+        return [FUNCTIONS[self.function].reference(*map(_computed, inputs))]
 
     def term(self, call: Call) -> Term:
         function, dtype = FUNCTIONS[self.function], call.inputs[-1].dtype
         snippet = function.snippet(dtype)
         assert snippet is not None
-        vector = dtype.kind == "f" and not function.predicate and not function.conditions
-        return Term(snippet, call.outputs[0].dtype, vector and function.vector)
+        return Term(snippet, call.outputs[0].dtype, is_float(dtype) or function.all_vector)
 
     def needs_range(self, call: Call) -> bool:
         return FUNCTIONS[self.function].grows
 
 
+def _as_dtype(dtype: DTypeLike) -> DType:
+    return np.dtype(dtype)
+
+
 @frozen
 class Cast(Pointwise):
-    """Floats become integers by dropping their fraction."""
+    """Floats become integers by dropping their fraction. NaN becomes 0.
 
-    dtype: DType = field(converter=np.dtype)
+    Beyond the range of int32, int64 or uint64 they saturate; narrower integers then wrap,
+    except that those of under a byte become 0, as they do in NumPy.
+    """
+
+    dtype: DType = field(converter=_as_dtype)
     moves_extents = True
 
     def expand(self, *inputs: Value) -> Sequence[Value]:
-        return inputs if inputs[0].dtype == self.dtype else super().expand(*inputs)
+        (source,) = inputs
+        if source.dtype == self.dtype:
+            return inputs
+        if self._truncates(source.dtype) and self.dtype not in (INT32, INT64, np.uint64):
+            source = Cast(INT64 if self.dtype == np.uint32 else INT32)(source)
+            if computed_dtype(self.dtype) != self.dtype:
+                fits = apply("equal", apply("clip", source, *limits(self.dtype)), source)
+                source = apply("where", fits, source, 0)
+        return super().expand(source)
+
+    def _truncates(self, source: DType) -> bool:
+        return is_float(source) and computed_dtype(self.dtype).kind in "iu"
 
     def infer(self, *inputs: TensorType) -> Sequence[TensorType]:
         return [TensorType(self.dtype, inputs[0].shape)]
 
     def reference(self, *inputs: Array) -> Sequence[Array]:
-        keeps_extents = inputs[0].dtype == object and self.dtype.kind == "i"
-        if keeps_extents and any(isinstance(item, Sym) for item in inputs[0].flat):
-            return [inputs[0]]
-        return [inputs[0].astype(self.dtype)]
+        source = _computed(inputs[0])
+        keeps_extents = source.dtype == object and self.dtype.kind == "i"
+        if keeps_extents and any(isinstance(item, Sym) for item in source.flat):
+            return [source]
+        if not self._truncates(source.dtype):
+            return [source.astype(computed_dtype(self.dtype), copy=False).astype(self.dtype)]
+        lowest, highest = (np.array(limit, self.dtype) for limit in limits(self.dtype))
+        inside = np.where(source > lowest, source.astype(self.dtype), lowest)
+        return [np.where(source >= highest, highest, inside * (source == source))]
 
     def term(self, call: Call) -> Term:
         if self.dtype == BOOL:
             return Term("{0} != 0", BOOL, vector=False)
-        if self.dtype == FLOAT16:
-            return Term("round_to_half({0})", FLOAT16, vector=False)
-        if computed_dtype(call.inputs[0].dtype) == self.dtype == FLOAT32:
-            return Term("{0}", FLOAT32, vector=True)
-        return Term("({T}){0}", self.dtype, vector=False)
+        if computed_dtype(self.dtype) != self.dtype:
+            rounded = from_bits(self.dtype, to_bits(self.dtype, "({T}){0}"))
+            return Term(rounded, self.dtype, vector=False)
+        saturation = "_sat" if self._truncates(call.inputs[0].dtype) else ""
+        return Term(f"convert_{{T}}{saturation}({{0}})", self.dtype, vector=True)
 
     def needs_range(self, call: Call) -> bool:
-        return call.inputs[0].dtype.itemsize > 1
+        return call.inputs[0].dtype.itemsize > 1 or is_float(call.inputs[0].dtype)
+
+
+@frozen
+class BitCast(Pointwise):
+    """The same bits as another dtype of the same width."""
+
+    dtype: DType = field(converter=_as_dtype)
+
+    def infer(self, *inputs: TensorType) -> Sequence[TensorType]:
+        if inputs[0].dtype.itemsize != self.dtype.itemsize:
+            raise ModelError(f"{inputs[0].dtype} and {self.dtype} differ in width")
+        return [TensorType(self.dtype, inputs[0].shape)]
+
+    def reference(self, *inputs: Array) -> Sequence[Array]:
+        return [inputs[0].view(self.dtype)]
+
+    def term(self, call: Call) -> Term:
+        bits = to_bits(call.inputs[0].dtype, "{0}")
+        return Term(from_bits(self.dtype, bits), self.dtype, vector=False)
+
+    def needs_range(self, call: Call) -> bool:
+        return True
+
+
+def _computed(array: Array) -> Array:
+    return array.astype(computed_dtype(array.dtype), copy=False)
 
 
 def apply(function: str, *operands: Value | Sym | float) -> Value:

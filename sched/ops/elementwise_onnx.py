@@ -5,16 +5,19 @@ from __future__ import annotations
 import functools
 import math
 
-from clsched.ctype import computed_dtype
+import numpy as np
+
+from clsched.ctype import computed_dtype, is_float, limits
 from clsched.errors import ModelError
 from clsched.graph import Value, constant
+from clsched.onnx.tensors import numpy_dtype
 from clsched.ops.converter import OnnxNode, converts
-from clsched.ops.elementwise import Cast, Elementwise, apply
-from clsched.tensor import FLOAT32, FLOAT64, INT64
+from clsched.ops.elementwise import BitCast, Cast, Elementwise, apply
+from clsched.tensor import FLOAT32, FLOAT64, INT64, DType
 
 _SAME_NAME = """Add Sub Mul Div Neg Abs Sign Floor Ceil Round Relu PRelu Sigmoid Softplus Tanh Erf
     Exp Log Sqrt Sin Cos Tan Sinh Cosh Asin Acos Atan Asinh Acosh Atanh Equal Less And Or Xor Not
-    Where"""
+    Where Softsign Expm1 Log1p"""
 _FUNCTIONS = {name: name.lower() for name in _SAME_NAME.split()} | {
     "IsNaN": "is_nan",
     "LessOrEqual": "less_equal",
@@ -63,11 +66,11 @@ def _reciprocal(node: OnnxNode, x: Value) -> Value:
 
 @converts("Pow")
 def _pow(node: OnnxNode, base: Value, exponent: Value) -> Value:
-    if base.dtype.kind == "f":
+    if is_float(base.dtype):
         if exponent.key and exponent.size == 1 and exponent.rank <= base.rank:
             return power(base, float(exponent.array().item()))
         working = computed_dtype(base.dtype)
-    elif exponent.dtype.kind == "f":
+    elif is_float(exponent.dtype):
         working = FLOAT64
     else:
         working = INT64
@@ -117,14 +120,39 @@ def _clip(node: OnnxNode, x: Value, low: Value | None = None, high: Value | None
 
 @converts("Cast")
 def _cast(node: OnnxNode, x: Value) -> Value:
-    from onnx.helper import tensor_dtype_to_np_dtype
-
-    return Cast(tensor_dtype_to_np_dtype(node["to"]))(x)
+    return cast(node, x, numpy_dtype(node["to"]))
 
 
 @converts("CastLike")
 def _cast_like(node: OnnxNode, x: Value, like: Value) -> Value:
-    return Cast(like.dtype)(x)
+    return cast(node, x, like.dtype)
+
+
+def cast(node: OnnxNode, x: Value, dtype: DType) -> Value:
+    """`Cast` with the node's rules for 8-bit floats."""
+    if dtype.itemsize > 1 or not is_float(dtype) or x.dtype == dtype:
+        return Cast(dtype)(x)
+    x = Cast(FLOAT32)(x)
+    if dtype.name == "float8_e8m0fnu":
+        return BitCast(dtype)(Cast(np.uint8)(_exponent(node, x)))
+    return Cast(dtype)(apply("clip", x, *limits(dtype)) if node.get("saturate", 1) else x)
+
+
+def _exponent(node: OnnxNode, x: Value) -> Value:
+    """The biased exponent of a power of two near `x`; 255 stands for NaN."""
+    carry = {"up": 2**23 - 1, "nearest": 2**22, "down": 0}[node.get("round_mode", "up")]
+    bits = BitCast(np.uint32)(apply("abs", x))
+    exponent = apply("shift_right", apply("add", bits, carry), 23)
+    # The smallest power is a subnormal float, whose exponent field is 0 already.
+    exponent = apply("where", apply("less_equal", bits, 2**22), 0, exponent)
+    if node.get("saturate", 1):
+        return apply("where", apply("is_nan", x), 255, apply("min", exponent, 254))
+    return apply("where", apply("less", bits, 2**22), 255, apply("min", exponent, 255))
+
+
+@converts("BitCast")
+def _bit_cast(node: OnnxNode, x: Value) -> Value:
+    return BitCast(numpy_dtype(node["to"]))(x)
 
 
 @converts("LeakyRelu")
@@ -151,26 +179,17 @@ def _celu(node: OnnxNode, x: Value) -> Value:
 
 @converts("ThresholdedRelu")
 def _thresholded_relu(node: OnnxNode, x: Value) -> Value:
-    return apply("where", apply("less", node["alpha"], x), x, 0)
+    return apply("thresholded_relu", x, node["alpha"])
 
 
 @converts("HardSigmoid")
 def _hard_sigmoid(node: OnnxNode, x: Value) -> Value:
-    return hard_sigmoid(x, node["alpha"], node["beta"])
-
-
-def hard_sigmoid(x: Value, alpha: float, beta: float) -> Value:
-    return apply("clip", apply("add", apply("mul", x, alpha), beta), 0, 1)
+    return apply("hard_sigmoid", x, node["alpha"], node["beta"])
 
 
 @converts("HardSwish")
 def _hard_swish(node: OnnxNode, x: Value) -> Value:
-    return apply("mul", x, hard_sigmoid(x, 1 / 6, 0.5))
-
-
-@converts("Softsign")
-def _softsign(node: OnnxNode, x: Value) -> Value:
-    return apply("div", x, apply("add", apply("abs", x), 1))
+    return apply("mul", x, apply("hard_sigmoid", x, 1 / 6, 0.5))
 
 
 @converts("Mish")

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from attrs import frozen
 
+from clsched.ctype import computed_dtype
 from clsched.tensor import Array, DType
 
 
@@ -22,23 +23,34 @@ class Function:
     bools: str | None = None
     predicate: bool = False
     conditions: int = 0
-    vector: bool = True
-    """Whether `floats` is right on vectors too."""
+    all_vector: bool = False
+    """Whether the other snippets are right on vectors, as `floats` must be."""
     on_extents: bool = False
     grows: bool = False
     """Whether ordinary inputs give results beyond half precision's range."""
 
     def snippet(self, dtype: DType) -> str | None:
         by_kind = {"f": self.floats, "i": self.signed, "u": self.unsigned, "b": self.bools}
-        return by_kind.get(dtype.kind)
+        return by_kind.get(computed_dtype(dtype).kind)
 
 
 def _numeric(arity: int, reference: Callable[..., Any], snippet: str, **flags: Any) -> Function:
-    return Function(arity, reference, snippet, snippet, snippet, on_extents=True, **flags)
+    return Function(
+        arity, reference, snippet, snippet, snippet, on_extents=True, all_vector=True, **flags
+    )
+
+
+def _truth(condition: str) -> str:
+    """A comparison gives 1 on scalars, but -1 on vectors."""
+    return f"convert_{{T}}({condition}) & ({{T}})1"
+
+
+def _logical(arity: int, reference: Callable[..., Any], condition: str, **flags: Any) -> Function:
+    return Function(arity, reference, bools=_truth(condition), all_vector=True, **flags)
 
 
 def _comparison(reference: Callable[..., Any], symbol: str) -> Function:
-    snippet = f"{{0}} {symbol} {{1}}"
+    snippet = _truth(f"{{0}} {symbol} {{1}}")
     return _numeric(2, reference, snippet, bools=snippet, predicate=True)
 
 
@@ -101,11 +113,13 @@ def _wrapping(arity: int, reference: Callable[..., Any], snippet: str) -> Functi
 _MAX = "({0} < {1} || {1} != {1}) ? {1} : {0}"
 _MIN = "({1} < {0} || {1} != {1}) ? {1} : {0}"
 _RAISED = "({0} < {1} ? {1} : {0})"
+_WHERE = "convert_{T}({0}) != ({T})0 ? {1} : {2}"
+_LINE = "fma({0}, {1}, {2})"
 _NEGATED = "-(u{T}){0}"
 _REMAINDER = "({1} == 0 || {1} == -1 ? 0 : {0} % {1})"
 _UNSIGNED_REMAINDER = "{1} == 0 ? 0 : {0} % {1}"
 _TOO_FAR = "(ulong){1} >= 8 * sizeof({T})"
-_BUILT_IN = ("expm1", "log", "sqrt", "sin", "cos", "tan", "sinh", "cosh")
+_BUILT_IN = ("expm1", "log1p", "log", "sqrt", "sin", "cos", "tan", "sinh", "cosh")
 _INVERSES = ("sin", "cos", "tan", "sinh", "cosh", "tanh")
 
 
@@ -131,7 +145,7 @@ FUNCTIONS: dict[str, Function] = {
     "mod": Function(
         2,
         _remainder(sign_of_divisor=True),
-        f"fmod({{0}}, {{1}}) == ({{T}})0 ? copysign(({{T}})0, {{1}}) : {_floored('fmod({0}, {1})')}",
+        f"copysign({_floored('fmod({0}, {1})')}, {{1}})",
         _floored(_REMAINDER),
         _UNSIGNED_REMAINDER,
         on_extents=True,
@@ -172,32 +186,42 @@ FUNCTIONS: dict[str, Function] = {
         lambda x, alpha: np.where(x < 0, alpha * np.expm1(x), x),
         "{0} < ({T})0 ? {1} * expm1({0}) : {0}",
     ),
-    "sigmoid": _real(_sigmoid, "({T})1 / (({T})1 + exp(-{0}))"),
-    "silu": _real(lambda x: x * _sigmoid(x), "{0} / (({T})1 + exp(-{0}))"),
-    "gelu": _real(
-        lambda x: x / 2 * (1 + _erf(x / math.sqrt(2))),
-        "({T})0.5f * {0} * (({T})1 + erf({0} * ({T})0.70710678f))",
+    "hard_sigmoid": Function(
+        3,
+        lambda x, alpha, beta: np.clip(alpha * x + beta, 0, 1),
+        f"{_LINE} < ({{T}})0 ? ({{T}})0 : {_LINE} > ({{T}})1 ? ({{T}})1 : {_LINE}",
     ),
+    "affine": Function(3, lambda x, alpha, beta: alpha * x + beta, _LINE),
+    "scaled_tanh": Function(
+        3, lambda x, alpha, beta: alpha * np.tanh(beta * x), "{1} * tanh_{T}({2} * {0})"
+    ),
+    "thresholded_relu": Function(
+        2, lambda x, alpha: np.where(x > alpha, x, 0), "{0} > {1} ? {0} : ({T})0"
+    ),
+    "softsign": _real(lambda x: x / (1 + np.abs(x)), "{0} / (({T})1 + fabs({0}))"),
+    "sigmoid": _real(_sigmoid, "sigmoid_{T}({0})"),
+    "silu": _real(lambda x: x * _sigmoid(x), "{0} * sigmoid_{T}({0})"),
+    "gelu": _real(lambda x: x / 2 * (1 + _erf(x / math.sqrt(2))), "gelu_{T}({0})"),
     "gelu_tanh": _real(
         _gelu_tanh,
-        "{0} / (({T})1 + exp({0} * (({T})-1.59576912f - ({T})0.0713548163f * {0} * {0})))",
+        "{0} * sigmoid_{T}({0} * (({T})1.59576912f + ({T})0.0713548163f * {0} * {0}))",
     ),
     "softplus": _real(lambda x: np.logaddexp(x, 0), "fmax({0}, ({T})0) + log1p(exp(-fabs({0})))"),
-    "tanh": _real(np.tanh, "tanh({0})"),
-    "erf": _real(_erf, "erf({0})"),
-    "exp": _real(np.exp, "exp({0})", grows=True),
+    "tanh": _real(np.tanh, "tanh_{T}({0})"),
+    "erf": _real(_erf, "erf_{T}({0})"),
+    "exp": _real(np.exp, "exp_{T}({0})", grows=True),
     **{name: _real(getattr(np, name), f"{name}({{0}})") for name in _BUILT_IN},
     **{f"a{name}": _real(getattr(np, f"arc{name}"), f"a{name}({{0}})") for name in _INVERSES},
     "pow": Function(2, _power, "pow({0}, {1})", "whole_power({0}, {1})", grows=True),
-    "is_nan": Function(1, np.isnan, "{0} != {0}", predicate=True),
+    "is_nan": Function(1, np.isnan, _truth("{0} != {0}"), predicate=True),
     "equal": _comparison(np.equal, "=="),
     "less": _comparison(np.less, "<"),
     "less_equal": _comparison(np.less_equal, "<="),
-    "and": Function(2, np.logical_and, bools="{0} && {1}", on_extents=True),
-    "or": Function(2, np.logical_or, bools="{0} || {1}", on_extents=True),
-    "xor": Function(2, np.logical_xor, bools="!{0} != !{1}"),
-    "not": Function(1, np.logical_not, bools="!{0}", on_extents=True),
-    "where": _numeric(3, np.where, "{0} ? {1} : {2}", bools="{0} ? {1} : {2}", conditions=1),
+    "and": _logical(2, np.logical_and, "{0} && {1}", on_extents=True),
+    "or": _logical(2, np.logical_or, "{0} || {1}", on_extents=True),
+    "xor": _logical(2, np.logical_xor, "!{0} != !{1}"),
+    "not": _logical(1, np.logical_not, "!{0}", on_extents=True),
+    "where": _numeric(3, np.where, _WHERE, bools=_WHERE, conditions=1),
     "bitwise_and": _bitwise(2, np.bitwise_and, "{0} & {1}"),
     "bitwise_or": _bitwise(2, np.bitwise_or, "{0} | {1}"),
     "bitwise_xor": _bitwise(2, np.bitwise_xor, "{0} ^ {1}"),
