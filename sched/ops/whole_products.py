@@ -7,24 +7,42 @@ Longer sums are split, and their parts are added as int32.
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from attrs import frozen
 
 from clsched.errors import ShapeError
 from clsched.extent import Extent, ceil_div, product, smaller
-from clsched.graph import Call, Value
+from clsched.graph import AxisMap, Call, Primitive, Value
 from clsched.ops.conv import Conv, check_ranks
 from clsched.ops.elementwise import Cast, Elementwise
-from clsched.ops.matmul import BatchProduct, MatMul
+from clsched.ops.matmul import LoopBatchMatMul, MatMul
 from clsched.ops.views import Expand, Reshape, Take
-from clsched.tensor import INT32, broadcast_shapes
+from clsched.site import Site
+from clsched.tensor import INT32, Array, TensorType, broadcast_shapes
 
 _EXACT = 2**24
 
 
 @frozen
-class _WholeProduct(BatchProduct):
+class _WholeProduct(Primitive):
+    """A product whose sums are never stored as halves."""
+
+    product: LoopBatchMatMul
+    takes_epilogue = True
+
+    def infer(self, *inputs: TensorType) -> Sequence[TensorType]:
+        return self.product.infer(*inputs)
+
+    def reference(self, *inputs: Array) -> Sequence[Array]:
+        return self.product.reference(*inputs)
+
+    def lower(self, site: Site) -> None:
+        self.product.lower(site)
+
+    def axis_maps(self, call: Call) -> Sequence[AxisMap]:
+        return self.product.axis_maps(call)
+
     def needs_range(self, call: Call) -> bool:
         return True
 
@@ -54,7 +72,8 @@ def whole_matmul(a: Value, b: Value, largest: int) -> Value:
         a, b = (Expand((*batch, *value.shape[-2:]))(value) for value in (a, b))
 
     def part(start: int, count: Extent) -> Value:
-        return _WholeProduct()(Take(a.rank - 1, start, count)(a), Take(b.rank - 2, start, count)(b))
+        left, right = Take(a.rank - 1, start, count)(a), Take(b.rank - 2, start, count)(b)
+        return _WholeProduct(LoopBatchMatMul.of(left.shape, right.shape))(left, right)
 
     return _in_parts(a.shape[-1], _EXACT // largest, part)
 
