@@ -1,0 +1,4 @@
+from benchmarks.compare import main
+
+if __name__ == "__main__":
+    raise SystemExit(main())

@@ -1,0 +1,57 @@
+"""clsched, through `await engine.run`."""
+
+import asyncio
+import time
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from benchmarks.peers.base import Job, Runner, more, repeated, settled
+from clsched import Engine
+
+
+async def request_times(engine: Engine, inputs: Mapping[str, Any], seconds: float) -> list[float]:
+    times: list[float] = []
+    until = time.perf_counter() + seconds
+    while more(times, until):
+        start = time.perf_counter()
+        await engine.run(inputs)
+        times.append(time.perf_counter() - start)
+    return settled(times)
+
+
+class Clsched(Runner):
+    def __init__(self, job: Job, tune: str, **settings: Any) -> None:
+        self._inputs, self._tune = job.inputs, tune
+        self._loop = asyncio.Runner()
+        # Requests come one by one, so there are no merged batches to tune for.
+        self._engine = Engine(job.model, device=job.device, max_batch=1, **settings)
+        self._loop.run(self._engine.__aenter__())
+        self.where = self._engine.device.name
+        if tune == "parallel":
+            self._loop.run(self._engine.warmup(self._inputs))
+
+    def settle(self) -> None:
+        if self._tune == "alone":
+            self._loop.run(self._engine.warmup(self._inputs))
+
+    def run(self) -> Sequence[np.ndarray]:
+        return list(self._loop.run(self._engine.run(self._inputs)).values())
+
+    def times(self, seconds: float) -> list[float]:
+        return self._loop.run(request_times(self._engine, self._inputs, seconds))
+
+    def device_times(self, seconds: float) -> list[float]:
+        """From the first kernel's start to the last one's end, with any gaps between."""
+
+        def measure() -> float:
+            spans = self._loop.run(self._engine.profile(self._inputs))
+            kernels = [span for span in spans if span.kind == "launch"] or spans
+            return max(span.end for span in kernels) - min(span.start for span in kernels)
+
+        return repeated(measure, seconds)
+
+    def close(self) -> None:
+        self._loop.run(self._engine.aclose())
+        self._loop.close()

@@ -1,0 +1,136 @@
+"""Models, seeded inputs for them, and ONNX Runtime's outputs to check against."""
+
+import argparse
+import itertools
+import multiprocessing
+import os
+import subprocess
+import sys
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+Arrays = dict[str, np.ndarray]
+
+CONVOLUTIONAL = ("resnet50", "googlenet", "mobilenet_v2", "inception_v3", "squeezenet1_1", "unet")
+FOLDER = Path(os.environ.get("MODELS", "models"))
+_INDEX_BOUND = 1000
+"""Integer inputs are mostly tokens or rows of a table."""
+
+
+@dataclass(frozen=True)
+class Sample:
+    """Its arrays stay on disk, so that they count in no process's memory before it needs them."""
+
+    model: Path
+    batch: int
+    stem: Path
+
+    def inputs(self) -> Arrays:
+        return _loaded(f"{self.stem}.inputs.npz")
+
+    def error(self, outputs: Sequence[np.ndarray]) -> float:
+        """The worst output's relative L2 error."""
+        expected = _loaded(f"{self.stem}.outputs.npz").values()
+        return max(relative_error(*pair) for pair in zip(outputs, expected, strict=True))
+
+
+def _loaded(path: str) -> Arrays:
+    with np.load(path) as archive:
+        return dict(archive)
+
+
+def relative_error(got: np.ndarray, want: np.ndarray) -> float:
+    if got.shape != want.shape:
+        raise ValueError(f"an output has the shape {got.shape}, not {want.shape}")
+    exact = want.astype(np.float64)
+    error = np.linalg.norm(got - exact) / max(np.linalg.norm(exact), 1e-30)
+    return float(np.nan_to_num(error, nan=np.inf))
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+
+
+def model_files(models: Sequence[str], folder: Path) -> list[Path]:
+    """A path stands for itself. A name is a file in `folder`, exported if it is missing."""
+    paths = [Path(m) if m.endswith(".onnx") else folder / f"{m}.onnx" for m in models]
+    for model, path in zip(models, paths, strict=True):
+        if model.endswith(".onnx") and not path.exists():
+            raise SystemExit(f"{path} does not exist")
+
+    def export(path: Path) -> None:
+        script = Path(__file__).with_name("export_models.py")
+        command = [sys.executable, str(script), str(folder), path.stem]
+        if subprocess.run(command, env=os.environ | {"OMP_NUM_THREADS": "2"}).returncode:
+            raise SystemExit(f"{path} is missing and could not be exported: try `make models`")
+
+    with ThreadPoolExecutor(cores()) as pool:
+        list(pool.map(export, {path for path in paths if not path.exists()}))
+    return paths
+
+
+def onnxruntime_session(model: Path, threads: int) -> Any:
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = threads
+    options.log_severity_level = 3
+    return onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+
+
+def add_arguments(
+    parser: argparse.ArgumentParser, models: Sequence[str], batches: Sequence[int]
+) -> None:
+    """What to run, and on which device."""
+    add = parser.add_argument
+    add("models", nargs="*", default=models, help="ONNX files, or names from export_models.py")
+    add("--folder", type=Path, default=FOLDER, help="of named models; default: $MODELS or models")
+    add("--batch", type=int, nargs="+", default=batches)
+    add("--extent", nargs="+", default=[], metavar="NAME=N", help="default: 128, or 224 in images")
+    add("--device", help="clsched's")
+    add("--portable", action="store_true", help="let clsched use only standard OpenCL")
+
+
+def make_samples(options: argparse.Namespace, folder: Path) -> list[Sample]:
+    extents = {name: int(n) for name, n in (item.split("=") for item in options.extent)}
+    pairs = itertools.product(model_files(options.models, options.folder), options.batch)
+    samples = [Sample(*pair, folder / str(number)) for number, pair in enumerate(pairs)]
+    with ProcessPoolExecutor(cores(), multiprocessing.get_context("spawn")) as pool:
+        list(pool.map(_write, samples, [extents] * len(samples)))
+    return samples
+
+
+def _write(sample: Sample, extents: Mapping[str, int]) -> None:
+    session = onnxruntime_session(sample.model, threads=1)
+    rng = np.random.default_rng(0)
+    inputs = {spec.name: _drawn(spec, sample, extents, rng) for spec in session.get_inputs()}
+    np.savez(f"{sample.stem}.inputs.npz", **inputs)
+    np.savez(f"{sample.stem}.outputs.npz", *session.run(None, inputs))
+
+
+def _drawn(
+    spec: Any, sample: Sample, extents: Mapping[str, int], rng: np.random.Generator
+) -> np.ndarray:
+    if sample.batch != 1 and spec.shape and isinstance(spec.shape[0], int):
+        print(f"{sample.model.name}: {spec.name!r} has a fixed first extent", file=sys.stderr)
+    usual = 224 if len(spec.shape) == 4 else 128
+    shape = [
+        dim if isinstance(dim, int) else extents.get(dim, usual if axis else sample.batch)
+        for axis, dim in enumerate(spec.shape)
+    ]
+    name = spec.type.removeprefix("tensor(").removesuffix(")")
+    dtype = np.dtype("float32" if name == "float" else name)
+    if "mask" in spec.name:
+        mask = np.ones(shape, dtype)
+        mask[..., shape[-1] - shape[-1] // 8 :] = 0  # Engines skip a mask that hides nothing.
+        return mask
+    if dtype.kind == "f":
+        return rng.standard_normal(shape, np.float32).astype(dtype)
+    bound = 2 if "type" in spec.name or dtype.kind == "b" else _INDEX_BOUND
+    return rng.integers(bound, size=shape).astype(dtype)
