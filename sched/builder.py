@@ -17,9 +17,11 @@ from clsched.graph import Graph, Node, Op, Undecided, Value, constant
 from clsched.ops.conv import BatchNorm, Conv
 from clsched.ops.conv_transpose import ConvTranspose
 from clsched.ops.elementwise import Cast, apply
+from clsched.ops.gather import Gather
 from clsched.ops.matmul import MatMul
 from clsched.ops.pool import Pool
 from clsched.ops.reduce import Reduce
+from clsched.ops.softmax import Softmax
 from clsched.ops.views import Concat, Reshape, Slice, Transpose
 from clsched.ops.window import PerAxis
 from clsched.tensor import FLOAT32, Array, TensorSpec, TensorType
@@ -89,6 +91,8 @@ class Tensor:
     def __getitem__(self, key: _Index | tuple[_Index, ...]) -> Tensor:
         """NumPy's basic indexing."""
         items = key if isinstance(key, tuple) else (key,)
+        if not all(item is None or isinstance(item, _Position | EllipsisType) for item in items):
+            raise ModelError("a tensor takes integers, slices, None and ...: otherwise use gather")
         return self._then("index", lambda value: _indexed(value, items))
 
     def __repr__(self) -> str:
@@ -100,6 +104,9 @@ class Tensor:
 
     def relu(self) -> Tensor:
         return self.map("relu")
+
+    def softmax(self, axis: int = -1) -> Tensor:
+        return self.builder.apply(Softmax(axis), self)
 
     def cast(self, dtype: DTypeLike) -> Tensor:
         target: Any = np.dtype(dtype)
@@ -134,6 +141,7 @@ class Tensor:
         return self.builder.apply(Traced(function), self, name=self.builder.next_name(kind))
 
 
+_Position: TypeAlias = int | np.integer | slice
 _Index: TypeAlias = int | slice | EllipsisType | None
 
 
@@ -270,6 +278,9 @@ class GraphBuilder:
 
     def concat(self, tensors: Sequence[Operand], axis: int) -> Tensor:
         return self.apply(Concat(axis), *tensors)
+
+    def gather(self, source: Operand, indices: Operand, axis: int = 0) -> Tensor:
+        return self.apply(Gather(axis), source, indices)
 
     def output(
         self, name: str, tensor: Operand, dtype: DTypeLike | None = None, shape: Dims | None = None

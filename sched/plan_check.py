@@ -7,11 +7,13 @@ overlap from the bytes that the views really cover.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from functools import reduce
+from operator import or_
 from typing import Literal, TypeAlias
 
 import numpy as np
-from attrs import define, field, frozen
+from attrs import define, evolve, field, frozen
 
 from clsched.extent import Sizes
 from clsched.kernel import DeviceInfo, Launch
@@ -43,19 +45,42 @@ def check_plan(plan: Plan, sizes: Sizes, device: DeviceInfo) -> list[Finding]:
     return [*_check_waits(plan.steps), *_Replay(plan, sizes, device).findings()]
 
 
-def ended_before(steps: Sequence[Step]) -> list[int]:
-    """For each step, a bit for each step that has surely ended when it starts."""
-    ended: list[int] = []
+@frozen
+class Task:
+    """A step, or one stage of a step that is a chain."""
+
+    action: Action
+    name: str
+    after: int
+    """A bit for each task that has surely ended when this one starts."""
+
+
+def tasks_of(steps: Sequence[Step]) -> list[Task]:
+    tasks: list[Task] = []
+
+    def add(action: Action, name: str, awaited: Iterable[int]) -> int:
+        """Returns the bits of the tasks that have ended once this one has."""
+        tasks.append(Task(action, name, reduce(or_, awaited, 0)))
+        return tasks[-1].after | 1 << len(tasks) - 1
+
+    ends: dict[int, int] = {}
     tails: dict[int, int] = {}
     for index, step in enumerate(steps):
-        mask = 0
-        for earlier in (*step.waits, tails.get(step.queue, index)):
-            if 0 <= earlier < index:
-                mask |= ended[earlier] | 1 << earlier
-        ended.append(mask)
+        action, name = step.action, _named(steps, index)
+        awaited = [ends.get(earlier, 0) for earlier in (*step.waits, tails.get(step.queue, -1))]
+        if isinstance(action, Launch) and action.stages:
+            counters = evolve(action, arguments=(), reads=(), writes=action.writes[:1], stages=())
+            start = add(counters, name, awaited)
+            stages: dict[int, int] = {}
+            for number, stage in enumerate(action.stages):
+                waits = [start, *(stages.get(wait, 0) for wait in stage.waits)]
+                stages[number] = add(stage.launch, f"{stage.label!r}, {number} in {name}", waits)
+            ends[index] = reduce(or_, stages.values())
+        else:
+            ends[index] = add(action, name, awaited)
         if step.queue != HOST:
             tails[step.queue] = index
-    return ended
+    return tasks
 
 
 def _named(steps: Sequence[Step], index: int) -> str:
@@ -68,6 +93,9 @@ def _check_waits(steps: Sequence[Step]) -> Iterator[Finding]:
         name = _named(steps, index)
         if isinstance(step.action, HostCall) != (step.queue == HOST):
             yield Finding("malformed", f"{name} is on the wrong side")
+        for number, stage in enumerate(getattr(step.action, "stages", ())):
+            if not all(0 <= wait < number for wait in stage.waits):  # It could wait for ever.
+                yield Finding("malformed", f"stage {number} of {name} waits for no earlier stage")
         for wait in step.waits:
             if not 0 <= wait < index:
                 yield Finding("malformed", f"{name} waits for {wait}, which is no earlier step")
@@ -109,10 +137,10 @@ class _Memory:
     storages: Sequence[Storage]
     sizes: Sizes
     history: dict[int, list[tuple[Array, bool]]] = field(factory=dict)
-    """For each step, the regions that it touched, and whether it wrote them."""
+    """For each task, the regions that it touched, and whether it wrote them."""
     touched: int = 0
     written: int = 0
-    """Like `touched`, a bit for each step."""
+    """Like `touched`, a bit for each task."""
     _cell: int = field(init=False)
     _owners: Array = field(init=False)
     """Whose element each cell holds."""
@@ -143,11 +171,11 @@ class _Memory:
 
 
 class _Replay:
-    """Follows the steps in the plan's order. Where nothing races, every order gives the same."""
+    """Follows the tasks in the plan's order. Where nothing races, every order gives the same."""
 
     def __init__(self, plan: Plan, sizes: Sizes, device: DeviceInfo) -> None:
         self.plan, self.sizes, self.device = plan, sizes, device
-        self.ended = ended_before(plan.steps)
+        self.tasks = tasks_of(plan.steps)
         self.hosted: dict[Storage, _Memory] = {}
         self.buffers: dict[Storage, _Memory] = {}
         self.downloaded: set[Storage] = set()
@@ -165,12 +193,12 @@ class _Replay:
 
     def findings(self) -> Iterator[Finding]:
         yield from self._check_buffers()
-        for index, step in enumerate(self.plan.steps):
-            yield from self._check_action(step.action, _named(self.plan.steps, index))
-            for access in _accesses(step.action):
+        for index, task in enumerate(self.tasks):
+            yield from self._check_action(task.action, task.name)
+            for access in _accesses(task.action):
                 yield from self._touch(index, access)
-            if isinstance(step.action, Download):
-                self.downloaded.add(step.action.storage)
+            if isinstance(task.action, Download):
+                self.downloaded.add(task.action.storage)
         yield from self._check_results()
 
     def _memory(self, storage: Storage, *, on_host: bool) -> _Memory:
@@ -215,7 +243,7 @@ class _Replay:
 
     def _touch(self, index: int, access: _Access) -> Iterator[Finding]:
         view, storage = access.view, access.view.storage
-        name = _named(self.plan.steps, index)
+        name = self.tasks[index].name
         if storage.kind in (Kind.WEIGHT, Kind.COUNTING):
             if access.writing or access.on_host:
                 yield Finding("malformed", f"{name} needs a request's own storage, not a weight")
@@ -242,11 +270,11 @@ class _Replay:
         self, index: int, access: _Access, memory: _Memory, region: Array
     ) -> Iterator[Finding]:
         rivals = memory.touched if access.writing else memory.written
-        rivals &= ~(self.ended[index] | 1 << index)
+        rivals &= ~(self.tasks[index].after | 1 << index)
         while rivals:
             other = rivals.bit_length() - 1
             rivals ^= 1 << other
-            pair = f"{_named(self.plan.steps, other)} and {_named(self.plan.steps, index)}"
+            pair = f"{self.tasks[other].name} and {self.tasks[index].name}"
             if any(
                 (writing or access.writing) and np.shares_memory(region, theirs)
                 for theirs, writing in memory.history[other]

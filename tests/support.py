@@ -16,6 +16,13 @@ GPU = {"kind": "gpu", "ptx": 0, "vector_width": 4, "max_threads": 256, "local_by
 SMALL_GPU = {**GPU, "max_threads": 64, "local_bytes": 16384, "fp64": False}
 """Values for `facts`, with which any device runs the kernels of another kind."""
 
+DEVICES = {
+    "gpu": DeviceInfo(),
+    "cpu": DeviceInfo("cpu", "cpu", 4, vector_width=8, fp64=True, concurrent_writes=True),
+    "hopper": DeviceInfo("hopper", "gpu", 132, 1024, 227 << 10, ptx=90, concurrent_writes=True),
+}
+"""For tests that only compile."""
+
 TOLERANCE = {"fp32": 1e-5, "fp16": 1e-2}
 
 

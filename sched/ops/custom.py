@@ -6,6 +6,7 @@ The compiler cannot see into them, so it never folds or merges them.
 from __future__ import annotations
 
 import inspect
+import re
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, TypeAlias
 
@@ -22,9 +23,6 @@ from clsched.site import Site
 from clsched.tensor import Array, TensorType, View
 
 Results: TypeAlias = Callable[..., TensorType | Sequence[TensorType]]
-
-CUSTOM = "custom"
-"""The family of users' kernels. They ask for their own ids, so they need a launch to themselves."""
 
 
 def _like_first(*inputs: TensorType) -> TensorType:
@@ -109,10 +107,11 @@ class Kernel(_Custom):
             )
         reads = [_plain(site, *pair) for pair in zip(site.inputs, types, strict=True)]
         views = (*reads, *site.outputs)
-        kinds = [f"global {stored_type(view.dtype)}*" for view in views] + ["int"] * len(numbers)
+        _check_pointers(self.source, self.entry, views)
+        kinds = ["global void*"] * len(views) + ["int"] * len(numbers)
         names = [f"argument{n}_" for n in range(len(kinds))]
         launch = Launch(
-            CUSTOM,
+            "custom",
             f"{self.entry}({', '.join(names)});",
             tuple(f"{kind} {name}" for kind, name in zip(kinds, names, strict=True)),
             (*(view.storage for view in views), *numbers),
@@ -120,13 +119,26 @@ class Kernel(_Custom):
             self.group_size,
             tuple(reads),
             tuple(site.outputs),
-            definitions=f'{_STRICT}\n#line 1 "{self.entry}"\n{self.source}\n#line 1 "the call"',
+            definitions=f'#line 1 "{self.entry}"\n{self.source}\n#line 1 "the call"',
+            chainable=False,
         )
         site.emit(launch)
 
 
-_STRICT = '#pragma clang diagnostic error "-Wincompatible-pointer-types"'
-"""C only warns when a `float*` parameter is given a tensor of another dtype."""
+_COMMENT = re.compile(r"//[^\n]*|/\*.*?\*/", re.DOTALL)
+_ELEMENT = re.compile(r"\b(u?(?:char|short|int|long)|half|float|double)\d*\b")
+
+
+def _check_pointers(source: str, entry: str, views: Sequence[View]) -> None:
+    """C would let a `float*` read a tensor of integers. Macros and typedefs go unchecked."""
+    declared = re.search(rf"\bvoid\s+{entry}\s*\(([^()]*)\)", _COMMENT.sub(" ", source))
+    for parameter, view in zip(declared[1].split(",") if declared else (), views, strict=False):
+        element = _ELEMENT.search(re.sub(r"\bunsigned\s+", "u", parameter))
+        if element and element[1] != stored_type(view.dtype):
+            raise ModelError(
+                f"the parameter `{parameter.strip()}` of {entry} gets a tensor of {view.dtype}: "
+                f"declare it as `global {stored_type(view.dtype)}*`"
+            )
 
 
 def _is_whole(number: object) -> bool:
