@@ -1,5 +1,9 @@
 {% include "prelude.cl" %}
 
+{% if device.ptx %}
+{% include "tf32.cl" %}
+
+{% endif %}
 {% for text in definitions %}
 {{ text }}
 {% endfor %}

@@ -17,12 +17,10 @@ INLINE uint pack_halves(float2 pair) {
 #define SHARED(pointer) ((uint)(size_t)(pointer))
 
 // Starts to copy 16 bytes, or writes zeros without reading if they are not `wanted`.
-{% for name, level in (("copy_start", "cg"), ("copy_start_cached", "ca")) %}
-INLINE void {{ name }}(local uchar* target, const global void* source, bool wanted) {
-    asm volatile("cp.async.{{ level }}.shared.global [%0], [%1], 16, %2;"
+INLINE void copy_start(local uchar* target, const global void* source, bool wanted) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
         :: "r"(SHARED(target)), "l"(source), "r"(wanted ? 16 : 0) : "memory");
 }
-{% endfor %}
 #define copies_commit() asm volatile("cp.async.commit_group;" ::: "memory")
 #define copies_wait(pending) asm volatile("cp.async.wait_group " #pending ";" ::: "memory")
 

@@ -15,13 +15,22 @@ INLINE ulong matrix(const local uchar* base, int offset) {
 }
 #endif
 
-// sum += (64 rows x 16 halves) times (16 halves x {{ columns }} columns)
-INLINE void warpgroup_mma{{ columns }}(float* sum, ulong a, ulong b) {
 {% set count = columns // 2 %}
-    asm volatile(SM90A "wgmma.mma_async.sync.aligned.m64n{{ columns }}k16.f32.f16.f16 {"
-        "{% for n in range(count) %}%{{ n }}{{ "" if loop.last else ", " }}{% endfor %}"
-        "}, %{{ count }}, %{{ count + 1 }}, 1, 1, 1, 0, 0;"
-        : {% for n in range(count) %}"+f"(sum[{{ n }}]){{ "" if loop.last else ", " }}{% endfor %}
-
-        : "l"(a), "l"(b) : "memory");
+{% set registers %}{ {% for n in range(count) %}%{{ n }}{{ "" if loop.last else ", " }}{% endfor %}}{% endset %}
+{% set sums %}{% for n in range(count) %}"+f"(sum[{{ n }}]){{ "" if loop.last else ", " }}{% endfor %}{% endset %}
+{% if half %}
+// sum += (64 rows x 32 bytes) times (32 bytes x {{ columns }} columns)
+INLINE void warpgroup_half{{ columns }}(float* sum, ulong a, ulong b) {
+    asm volatile(SM90A "wgmma.mma_async.sync.aligned.m64n{{ columns }}k16.f32.f16.f16 {{ registers }}, "
+        "%{{ count }}, %{{ count + 1 }}, 1, 1, 1, 0, 0;"
+        : {{ sums }} : "l"(a), "l"(b) : "memory");
 }
+{% else %}
+// Likewise, with the rows in registers. Unless it `adds`, it overwrites the sum.
+INLINE void warpgroup_tf32_{{ columns }}(float* sum, uint4 a, ulong b, int adds) {
+    asm volatile(SM90A "{ .reg .pred p; setp.ne.b32 p, %{{ count + 5 }}, 0; "
+        "wgmma.mma_async.sync.aligned.m64n{{ columns }}k8.f32.tf32.tf32 {{ registers }}, "
+        "{ {% for n in range(4) %}%{{ count + n }}{{ "" if loop.last else ", " }}{% endfor %}}, %{{ count + 4 }}, p, 1, 1; }"
+        : {{ sums }} : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(b), "r"(adds) : "memory");
+}
+{% endif %}

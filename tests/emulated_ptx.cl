@@ -12,7 +12,6 @@ INLINE uint pack_halves(float2 pair) {
 INLINE void copy_start(local uchar* target, const global void* source, bool wanted) {
     *(local uint4*)target = wanted ? *(const global uint4*)source : 0;
 }
-#define copy_start_cached copy_start
 #define copies_commit()
 #define copies_wait(pending)
 #define prefetch_line(address)
@@ -96,7 +95,20 @@ APART void emulate_wgmma(float* sum, int columns, int thread, const local uchar*
             sum[n] += word_product(swizzled_word(base, a + row * 128 + k), swizzled_word(base, b + column * 128 + k), true);
     }
 }
+
+INLINE void emulate_wgmma_tf32(float* sum, int columns, int thread, local uchar* scratch, uint4 a, uint b, int adds) {
+    offer(TRADE, LANE, (uint8)(a, a));
+    for (int n = 0; n < columns / 2; ++n) {
+        const uint line = b + (n / 4 * 8 + thread % 4 * 2 + n % 2) * 128;
+        if (!adds) sum[n] = 0;
+        for (int k = 0; k < 4; ++k) {
+            const uint8 row = TRADE[LANE / 4 * 4 + k];
+            sum[n] += word_product(n % 4 < 2 ? row.s0 : row.s1, swizzled_word(scratch, line + 4 * k), false)
+                + word_product(n % 4 < 2 ? row.s2 : row.s3, swizzled_word(scratch, line + 16 + 4 * k), false);
+        }
+    }
+}
 {% for columns in range(16, 257, 16) %}
-#define warpgroup_mma{{ columns }}(sum, a, b) emulate_wgmma(sum, {{ columns }}, thread, scratch, a, b)
+#define warpgroup_half{{ columns }}(sum, a, b) emulate_wgmma(sum, {{ columns }}, thread, scratch, a, b)
+#define warpgroup_tf32_{{ columns }}(sum, a, b, adds) emulate_wgmma_tf32(sum, {{ columns }}, thread, scratch, a, b, adds)
 {% endfor %}
-#define resident_groups(count)

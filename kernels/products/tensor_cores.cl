@@ -15,19 +15,14 @@
 {% set runs = warp_columns // (4 * run) %}
 {% set together = 2 if runs % 2 == 0 else 1 %}
 {% set early = whole_runs and row_blocks * runs == together and together * run <= 8 and out.operands | length <= 3 %}
-{% macro sum4(i, j) %}(float4)(sum[{{ i }}][{{ j }} * 4], sum[{{ i }}][{{ j }} * 4 + 1], sum[{{ i }}][{{ j }} * 4 + 2], sum[{{ i }}][{{ j }} * 4 + 3]){% endmacro %}
-{% macro set_sum4(i, j, value) %}{ const float4 all = {{ value }}; {% for n in range(4) %}sum[{{ i }}][{{ j }} * 4 + {{ n }}] = all.s{{ n }}; {% endfor %}}{% endmacro %}
+{% macro sum4(i, j, sums="sum") %}(float4)({% for n in range(4) %}{{ sums }}[{{ i }}][{{ j }} * 4 + {{ n }}]{{ "" if loop.last else ", " }}{% endfor %}){% endmacro %}
+{% macro set_sum4(i, j, value, sums="sum") %}{ const float4 all = {{ value }}; {% for n in range(4) %}{{ sums }}[{{ i }}][{{ j }} * 4 + {{ n }}] = all.s{{ n }}; {% endfor %}}{% endmacro %}
 {% macro each_block() %}
 #pragma unroll
 for (int i = 0; i < {{ row_blocks }}; ++i)
 #pragma unroll
 for (int j = 0; j < {{ column_blocks }}; ++j)
 {% endmacro %}
-
-{# With the cache, all the taps of some channels come in a row: they read nearly the same lines. #}
-{% macro ordered(step) -%}
-{% if v.cached and lines_a_tap %}(int)((uint)({{ step }}) % {{ taps }} * {{ lines_a_tap }} + (uint)({{ step }}) / {{ taps }}){% else %}({{ step }}){% endif %}
-{%- endmacro %}
 
 {# Declares where element `k` of the reduction lies relative to a row, and the bits that it needs. #}
 {% macro locate(k) %}
@@ -66,12 +61,12 @@ for (int j = 0; j < {{ column_blocks }}; ++j)
 {% endfor %}
 {% else %}
 {
-    const int k = {{ ordered(step) }} * {{ line }} + (thread & 7) * {{ chunk }};
+    const int k = ({{ step }}) * {{ line }} + (thread & 7) * {{ chunk }};
     {{ locate("k") }}
 #pragma unroll
     for (int i = 0; i < {{ own_rows }}; ++i)
         if ({{ "true" if v.rows % pass_lines == 0 else "own_line + i * %d < %d" % (pass_lines, v.rows) }})
-            {{ "copy_start_cached" if v.cached else "copy_start" }}({{ stage }} + own_chunk + i * {{ pass_lines * 128 }},
+            copy_start({{ stage }} + own_chunk + i * {{ pass_lines * 128 }},
                 {{ source.pointer }} + (origin[i] + shift), (inside[i] & needs) == needs);
 }
 {% endif %}
@@ -82,7 +77,7 @@ for (int j = 0; j < {{ column_blocks }}; ++j)
 for (int i = 0; i < {{ own_columns }}; ++i)
     if ({{ "true" if v.columns % pass_lines == 0 else "own_line + i * %d < %d" % (pass_lines, v.columns) }})
         copy_start({{ stage }} + {{ v.rows * 128 }} + own_chunk + i * {{ pass_lines * 128 }},
-            {{ weights.pointer }} + (packed[i] + {{ ordered(step) }} * {{ problem.columns * line }}), true);
+            {{ weights.pointer }} + (packed[i] + ({{ step }}) * {{ problem.columns * line }}), true);
 {% endmacro %}
 
 {# The epilogue's operands, a few runs at a time and unconditionally, so that their latencies overlap. #}
@@ -123,7 +118,7 @@ for (int step = first_step; step < min(first_step + {{ ahead }}, end_step); ++st
 }
 {% if prefetch %}
 for (uint n = thread + {{ ahead * v.columns }}; n < (end_step - first_step) * {{ v.columns }}; n += {{ threads }})
-    prefetch_line({{ weights.pointer }} + ((batch * {{ steps }} + {{ ordered("first_step + n / %d" % v.columns) }}) * {{ problem.columns }}
+    prefetch_line({{ weights.pointer }} + ((batch * {{ steps }} + first_step + n / {{ v.columns }}) * {{ problem.columns }}
         + min(first_column + (int)(n % {{ v.columns }}), {{ problem.columns }} - 1)) * {{ line }});
 {% endif %}
 
@@ -162,62 +157,105 @@ for (int n = 0; n < {{ ahead }}; ++n) {
 
 float sum[{{ row_blocks }}][{{ column_blocks * 4 }}];
 {% if not problem.half %}
-float4 correction[{{ row_blocks }}][{{ column_blocks }}];
-{{ each_block() }} correction[i][j] = 0;
+float correction[{{ row_blocks }}][{{ column_blocks * 4 }}], part[{{ column_blocks * 4 }}];
+{{ each_block() }} {{ set_sum4("i", "j", "0", "correction") }}
+#pragma unroll
+for (int n = 0; n < {{ column_blocks * 4 }}; ++n) part[n] = 0;
 {% endif %}
 {{ each_block() }} {{ set_sum4("i", "j", "0") }}
 
+{% macro refill() %}
+{% if refills %}
+if (step + {{ ahead }} < end_step) {
+    {{ load_columns("step + %d" % ahead, "scratch + writing") }}
+    {{ load_rows("step + %d" % ahead, "scratch + writing") }}
+}
+{% endif %}
+copies_commit();
+{% endmacro %}
+{% macro row_fragment(i, k) %}load_matrices(rows + (warp_row + {{ i }} * {{ 16 * v.warps_down }} + (lane & 15)) * 128 + ((2 * {{ k }} + (lane >> 4)) ^ (lane & 7)) * 16){% endmacro %}
+{% macro load_fragments(k) %}
+#pragma unroll
+for (int i = 0; i < {{ row_blocks }}; ++i) a[{{ k }}][i] = {{ row_fragment("i", k) }};
+#pragma unroll
+for (int j = 0; j < {{ column_blocks // 2 }}; ++j)
+    b[{{ k }}][j] = load_matrices(columns + (j * 16 + (lane >> 4) * 8 + (lane & 7)) * 128 + ((2 * {{ k }} + (lane >> 3 & 1)) ^ (lane & 7)) * 16);
+{% endmacro %}
 int reading = 0, writing = {{ ahead * stage_bytes }};
 #pragma unroll 1
 for (int step = first_step; step < end_step; ++step) {
     copies_wait({{ ahead - 1 }});
-{% if v.warpgroups and gathered %}
-    warpgroup_see_stores();
-{% endif %}
-    /*F*/
-    barrier(CLK_LOCAL_MEM_FENCE);
     const local uchar* rows = scratch + reading;
     const local uchar* columns = rows + {{ v.rows * 128 }} + warp_column * 128;
-{% if v.warpgroups %}
-    /*A*/
+{% if v.warpgroups and problem.half %}
+    warpgroup_see_stores();
+    barrier(CLK_LOCAL_MEM_FENCE);
+{% if not gathered %}
+    {{ refill() }}
+{% endif %}
     warpgroup_begin();
 #pragma unroll
     for (int k = 0; k < 128; k += 32)
 #pragma unroll
         for (int i = 0; i < {{ row_blocks }}; ++i)
-            warpgroup_mma{{ warp_columns }}(sum[i], matrix(rows + (warp_row & ~63) * 128, i * {{ 16 * v.warps_down * 128 }} + k), matrix(columns, k));
+            warpgroup_half{{ warp_columns }}(sum[i], matrix(rows + (warp_row & ~63) * 128, i * {{ 16 * v.warps_down * 128 }} + k), matrix(columns, k));
     warpgroup_commit();
+{% if gathered %}
+    {{ refill() }}
 {% endif %}
-    /*B*/
-{% if refills %}
-    if (step + {{ ahead }} < end_step) {
-        {{ load_columns("step + %d" % ahead, "scratch + writing") }}
-        {{ load_rows("step + %d" % ahead, "scratch + writing") }}
-    }
-{% endif %}
-    copies_commit();
-    /*C*/
-{% if v.warpgroups %}
     warpgroup_wait({{ v.lag }});
+{% elif v.warpgroups %}
+    // Each work-item splits the weights that it copied. Their rests alternate between two buffers.
+    local uchar* rests = scratch + {{ ring_bytes }} + (step & 1) * {{ v.columns * 128 }};
+#pragma unroll
+    for (int i = 0; i < {{ own_columns }}; ++i)
+        if ({{ "true" if v.columns % pass_lines == 0 else "own_line + i * %d < %d" % (pass_lines, v.columns) }})
+            *(local uint4*)(rests + own_chunk + i * {{ pass_lines * 128 }}) =
+                tf32_rest(*(const local uint4*)(rows + {{ v.rows * 128 }} + own_chunk + i * {{ pass_lines * 128 }}));
+    warpgroup_see_stores();
+    barrier(CLK_LOCAL_MEM_FENCE);
+    uint4 a[4], a_rest[4];
+#pragma unroll
+    for (int k = 0; k < 4; ++k) a_rest[k] = tf32_rest(a[k] = {{ row_fragment(0, "k") }});
+    warpgroup_begin();
+#pragma unroll
+    for (int k = 0; k < 4; ++k) warpgroup_tf32_{{ warp_columns }}(part, a[k], matrix(columns, 32 * k), k);
+    warpgroup_commit();
+#pragma unroll
+    for (int k = 0; k < 4; ++k) {
+        warpgroup_tf32_{{ warp_columns }}(correction[0], a_rest[k], matrix(columns, 32 * k), 1);
+        warpgroup_tf32_{{ warp_columns }}(correction[0], a[k], matrix(rests + warp_column * 128, 32 * k), 1);
+    }
+    warpgroup_commit();
+    {{ refill() }}
+    warpgroup_wait(1);
+#pragma unroll
+    for (int n = 0; n < {{ column_blocks * 4 }}; ++n) {
+        warpgroup_settle(part[n]);
+        sum[0][n] += part[n];
+    }
+    warpgroup_wait(0);
 {% else %}
+    barrier(CLK_LOCAL_MEM_FENCE);
+    // Fragments that are loaded before the copies start cannot be moved down to their first use.
+{% set preloaded = 4 if row_blocks + column_blocks // 2 <= 3 else 1 %}
+    uint4 a[4][{{ row_blocks }}], b[4][{{ column_blocks // 2 }}];
 #pragma unroll
-    for (int k = 0; k < 8; k += 2) {
-        uint4 a[{{ row_blocks }}], b[{{ column_blocks // 2 }}];
+    for (int k = 0; k < {{ preloaded }}; ++k) { {{ load_fragments("k") }} }
+    {{ refill() }}
 #pragma unroll
-        for (int i = 0; i < {{ row_blocks }}; ++i)
-            a[i] = load_matrices(rows + (warp_row + i * {{ 16 * v.warps_down }} + (lane & 15)) * 128 + ((k + (lane >> 4)) ^ (lane & 7)) * 16);
-#pragma unroll
-        for (int j = 0; j < {{ column_blocks // 2 }}; ++j)
-            b[j] = load_matrices(columns + (j * 16 + (lane >> 4) * 8 + (lane & 7)) * 128 + ((k + (lane >> 3 & 1)) ^ (lane & 7)) * 16);
+    for (int k = 0; k < 4; ++k) {
+        if (k >= {{ preloaded }}) { {{ load_fragments("k") }} }
         {{ each_block() }} {
-            const uint2 half_b = j % 2 ? b[j / 2].zw : b[j / 2].xy;
+            const uint4 pair = b[k][j / 2];
 {% if problem.half %}
-            {{ set_sum4("i", "j", "mma_half(a[i], half_b, %s)" % sum4("i", "j")) }}
+            {{ set_sum4("i", "j", "mma_half(a[k][i], j %% 2 ? pair.zw : pair.xy, %s)" % sum4("i", "j")) }}
 {% else %}
-            const uint4 b_rest = tf32_rest(b[j / 2]);
-            float4 block = {{ sum4("i", "j") }};
-            mma_split(a[i], tf32_rest(a[i]), half_b, (j % 2 ? b_rest.zw : b_rest.xy), block, correction[i][j]);
-            {{ set_sum4("i", "j", "block") }}
+            const uint4 rest = tf32_rest(pair);
+            float4 large = {{ sum4("i", "j") }}, small = {{ sum4("i", "j", "correction") }};
+            mma_split(a[k][i], tf32_rest(a[k][i]), (j % 2 ? pair.zw : pair.xy), (j % 2 ? rest.zw : rest.xy), large, small);
+            {{ set_sum4("i", "j", "large") }}
+            {{ set_sum4("i", "j", "small", "correction") }}
 {% endif %}
         }
     }
@@ -228,9 +266,11 @@ for (int step = first_step; step < end_step; ++step) {
 {% if v.warpgroups %}
 warpgroup_wait(0);
 #pragma unroll
-for (int n = 0; n < {{ row_blocks * column_blocks * 4 }}; ++n) warpgroup_settle(sum[n / {{ column_blocks * 4 }}][n % {{ column_blocks * 4 }}]);
-{% elif not problem.half %}
-{{ each_block() }} {{ set_sum4("i", "j", "corrected(%s, correction[i][j])" % sum4("i", "j")) }}
+for (int n = 0; n < {{ row_blocks * column_blocks * 4 }}; ++n)
+    warpgroup_settle({{ "sum" if problem.half else "correction" }}[n / {{ column_blocks * 4 }}][n % {{ column_blocks * 4 }}]);
+{% endif %}
+{% if not problem.half %}
+{{ each_block() }} {{ set_sum4("i", "j", "corrected(%s, %s)" % (sum4("i", "j"), sum4("i", "j", "correction"))) }}
 {% endif %}
 
 {% if v.splits > 1 %}

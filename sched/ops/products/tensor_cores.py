@@ -13,7 +13,6 @@ from clsched.kernel import DeviceInfo, render
 from clsched.ops.products.chunks import in_chunks, is_in_chunks
 from clsched.ops.products.problem import Product
 from clsched.ops.weights import WeightLayout
-from clsched.ops.window import tap_count
 from clsched.site import Site
 from clsched.tensor import FLOAT16, FLOAT32, INT32, DType, Kind, Storage, View
 
@@ -21,6 +20,22 @@ _LINE_BYTES = 128
 _CANDIDATES = 8
 _TAP_BITS = 30
 """The taps of the padded axes share a word with two flags."""
+
+_WARP_TILINGS = (
+    (32, 64, 2, 4, 4), (32, 32, 2, 2, 6), (64, 32, 4, 2, 4), (64, 64, 4, 2, 3),
+    (128, 16, 8, 1, 3), (128, 32, 8, 1, 3), (128, 64, 4, 2, 3), (128, 128, 2, 4, 3),
+)  # fmt: skip
+_HALF_TILINGS = (
+    (64, 16, 4, 1, 10), (64, 32, 4, 1, 9), (64, 32, 4, 2, 9), (64, 64, 4, 1, 3), (64, 64, 4, 2, 7),
+    (64, 128, 4, 2, 3), (128, 16, 8, 1, 3), (128, 32, 8, 1, 3), (128, 32, 8, 1, 5),
+    (128, 64, 8, 1, 3), (128, 96, 8, 1, 4), (128, 128, 8, 1, 3), (128, 128, 8, 1, 6),
+    (128, 160, 8, 1, 5), (128, 192, 8, 1, 5), (128, 256, 8, 1, 4), (256, 128, 8, 1, 4),
+)  # fmt: skip
+_FLOAT_TILINGS = (
+    (64, 16, 4, 1, 8), (64, 32, 4, 1, 6), (64, 32, 4, 2, 6), (64, 64, 4, 1, 3), (64, 64, 4, 2, 5),
+    (64, 128, 4, 2, 3), (128, 16, 8, 1, 4), (128, 32, 8, 1, 4), (128, 64, 8, 1, 3),
+    (128, 48, 8, 1, 4), (128, 96, 8, 1, 4), (128, 128, 8, 1, 4),
+)  # fmt: skip
 
 
 @frozen
@@ -37,8 +52,6 @@ class TensorCores:
     """Use wgmma, which reads local memory itself and runs in the background."""
     lag: int = 0
     """How many steps' wgmma may still run when the next begins. Each takes a stage."""
-    cached: bool = False
-    """Read the source through L1, where overlapping windows find it again."""
     aligns: bool = False
     """First copy a source that is not in whole chunks, rather than gather its elements."""
 
@@ -49,7 +62,9 @@ class TensorCores:
     def registers(self, half: bool) -> int:
         """About how many a work-item needs."""
         sums = self.rows * self.columns // self.threads
-        return 48 + (sums if self.warpgroups else sums * 5 // 4 if half else sums * 5 // 2)
+        if self.warpgroups:
+            return 48 + sums if half else 68 + 3 * sums
+        return 48 + sums * (5 if half else 10) // 4
 
     def lower(self, problem: Product, site: Site) -> None:
         dtype = _operand_dtype(problem)
@@ -78,15 +93,17 @@ class TensorCores:
             shared["arrivals"] = code.write(
                 View.whole(Storage(INT32, count, Kind.ZEROED), (count,))
             )
-        definitions = "" if problem.half else render("tf32.cl", {})
+        definitions = ""
+        ring_bytes = local_bytes = stages * (self.rows + self.columns) * _LINE_BYTES
         if self.warpgroups:
-            definitions = render("wgmma.cl", {"columns": warp_columns})
+            definitions = render("wgmma.cl", {"columns": warp_columns, "half": problem.half})
+            local_bytes += 0 if problem.half else 2 * self.columns * _LINE_BYTES
         bits = (axis.taps * axis.padded for axis in problem.window)
         launch = code.launch(
             "products/tensor_cores",
             tiles=product(grid),
             threads=self.threads,
-            local_bytes=stages * (self.rows + self.columns) * _LINE_BYTES,
+            local_bytes=local_bytes,
             flops=problem.flops * (1 if problem.half else 6),
             definitions=definitions,
             variant=variant,
@@ -94,8 +111,7 @@ class TensorCores:
             grid=grid,
             line=line,
             steps=steps,
-            taps=tap_count(problem.window),
-            lines_a_tap=multiple_of(problem.channels, line) and problem.channels // line,
+            ring_bytes=ring_bytes,
             run=run,
             refills=refills,
             gathered=not _can_copy(problem),
@@ -124,45 +140,12 @@ def _can_copy(problem: Product) -> bool:
 
 def _tilings(problem: Product, device: DeviceInfo) -> Iterator[TensorCores]:
     """Rows, columns, warps down and across, and stages. Most fit twice in local memory."""
-    if problem.half and device.ptx == 90:
-        for tiling in (
-            (64, 16, 4, 1, 10),
-            (64, 32, 4, 2, 9),
-            (64, 64, 4, 2, 7),
-            (128, 32, 8, 1, 5),
-        ):
-            yield TensorCores(*tiling, warpgroups=True, lag=1)
-        for tiling in (
-            (64, 32, 4, 2, 8),
-            (64, 128, 4, 2, 4),
-            (128, 16, 8, 1, 4),
-            (128, 32, 8, 1, 5),
-            (128, 64, 8, 1, 4),
-            (128, 96, 8, 1, 3),
-            (128, 128, 8, 1, 3),
-            (256, 64, 8, 1, 2),
-            (128, 64, 8, 1, 3),
-            (128, 128, 8, 1, 2),
-        ):
-            yield TensorCores(*tiling, warpgroups=True)
-        for tiling in (
-            (128, 128, 8, 1, 6),
-            (128, 192, 8, 1, 5),
-            (128, 256, 8, 1, 4),
-            (256, 128, 8, 1, 4),
-        ):
-            yield TensorCores(*tiling, warpgroups=True, lag=1)
-    for tiling in (
-        (32, 64, 2, 4, 8),
-        (32, 32, 2, 2, 8),
-        (64, 32, 4, 2, 8),
-        (64, 64, 4, 2, 6),
-        (128, 16, 8, 1, 4),
-        (128, 32, 8, 1, 4),
-        (128, 64, 4, 2, 4),
-        (128, 128, 2, 4, 3),
-    ):
-        yield TensorCores(*tiling)
+    if device.ptx != 90:
+        yield from (TensorCores(*tiling) for tiling in _WARP_TILINGS)
+    elif problem.half:
+        yield from (TensorCores(*t, warpgroups=True, lag=int(t[-1] > 3)) for t in _HALF_TILINGS)
+    else:
+        yield from (TensorCores(*tiling, warpgroups=True) for tiling in _FLOAT_TILINGS)
 
 
 def _microseconds(variant: TensorCores, problem: Product, device: DeviceInfo) -> float:
@@ -201,7 +184,5 @@ def variants(problem: Product, device: DeviceInfo) -> list[TensorCores]:
         ]
     if not _can_copy(problem):
         candidates += [evolve(variant, aligns=True) for variant in candidates]
-    if tap_count(problem.window) > 1:
-        candidates += [evolve(v, cached=True) for v in candidates if v.aligns or _can_copy(problem)]
     candidates.sort(key=lambda variant: _microseconds(variant, problem, device))
     return candidates[:_CANDIDATES]
