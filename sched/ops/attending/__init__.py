@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from clsched.kernel import DeviceInfo
-from clsched.ops.attending import tiled, vectors
+from clsched.ops.attending import tensor_cores, tiled, vectors
 from clsched.ops.attending.direct import Direct
 from clsched.ops.attending.problem import Attending, Mask, Variant, Zeroed
 from clsched.site import Site
@@ -12,6 +12,7 @@ from clsched.tensor import FLOAT32
 __all__ = ["Attending", "Mask", "Zeroed", "lower_attention"]
 
 _FAMILIES: Sequence[Callable[[Attending, DeviceInfo], Sequence[Variant]]] = (
+    tensor_cores.variants,
     vectors.variants,
     tiled.variants,
 )

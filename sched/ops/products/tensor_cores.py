@@ -138,11 +138,11 @@ def _can_copy(problem: Product) -> bool:
     return is_in_chunks(problem.source, _operand_dtype(problem))
 
 
-def _tilings(problem: Product, device: DeviceInfo) -> Iterator[TensorCores]:
+def tilings(half: bool, device: DeviceInfo) -> Iterator[TensorCores]:
     """Rows, columns, warps down and across, and stages. Most fit twice in local memory."""
     if device.ptx != 90:
         yield from (TensorCores(*tiling) for tiling in _WARP_TILINGS)
-    elif problem.half:
+    elif half:
         yield from (TensorCores(*t, warpgroups=True, lag=int(t[-1] > 3)) for t in _HALF_TILINGS)
     else:
         yield from (TensorCores(*tiling, warpgroups=True) for tiling in _FLOAT_TILINGS)
@@ -170,7 +170,7 @@ def variants(problem: Product, device: DeviceInfo) -> list[TensorCores]:
         return []
     steps = typical(problem.depth) * _operand_dtype(problem).itemsize // _LINE_BYTES
     candidates = []
-    for tiling in _tilings(problem, device):
+    for tiling in tilings(problem.half, device):
         fitting = device.local_bytes // ((tiling.rows + tiling.columns) * _LINE_BYTES)
         tiling = evolve(tiling, stages=min(tiling.stages, fitting))
         down = math.ceil(typical(problem.rows) / tiling.rows)
