@@ -10,6 +10,8 @@ from support import check, graph_of, launches, normal, plan_for, reference, run
 
 import clsched
 from clsched import kernel
+from clsched.device import open_device
+from clsched.device.facts import describe
 from clsched.kernel import DeviceInfo
 from clsched.ops import attending, products
 from clsched.ops.attending import tensor_cores as attention_kernels
@@ -23,9 +25,7 @@ HOPPER = DeviceInfo(compute_units=132, max_threads=1024, local_bytes=227 * 1024,
 
 @pytest.fixture(scope="module")
 def native():
-    from clsched.device import open_device
-
-    return open_device().info
+    return describe(open_device().cl_device, portable=False)
 
 
 @pytest.fixture
@@ -48,7 +48,7 @@ def nvidia(native, monkeypatch):
 
     overlay = templates.overlay(loader=jinja2.FunctionLoader(emulated))
     monkeypatch.setattr(kernel, "_templates", lambda: overlay)
-    monkeypatch.setattr("clsched.device.programs.finished", lambda binary: binary)
+    monkeypatch.setattr("clsched.ptx.finished", lambda binary: binary)
     facts = ("kind", "compute_units", "max_threads", "local_bytes", "vector_width", "ptx")
     return {fact: getattr(HOPPER, fact) for fact in facts}
 
@@ -141,7 +141,10 @@ def branches(rng):
 
     def network(g, x):
         for left, right, both in zip(*[iter(weights)] * 3, strict=True):
-            sides = [g.conv(x, left, pads=1).relu(), g.pool(g.conv(x, right, pads=1), "max", 3, pads=1)]
+            sides = [
+                g.conv(x, left, pads=1).relu(),
+                g.pool(g.conv(x, right, pads=1), "max", 3, pads=1),
+            ]
             x = g.conv(g.concat(sides, 1), both, pads=1) + x
         return x
 

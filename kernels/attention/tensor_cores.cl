@@ -56,7 +56,9 @@ for (int start = 0, turn = 0; start < end; start += {{ v_.keys }}, turn ^= 1) {
     copies_wait(0);
     barrier(CLK_LOCAL_MEM_FENCE);
 {% if several_rounds %}
-    if (start + {{ v_.keys }} < end) { {{ stage_round("rounds + (turn ^ 1) * %d" % round_bytes, "start + %d" % v_.keys) }} }
+    if (start + {{ v_.keys }} < end) {
+        {{ stage_round("rounds + (turn ^ 1) * %d" % round_bytes, "start + %d" % v_.keys) }}
+    }
     copies_commit();
 {% endif %}
     const local uchar* keys = rounds + turn * {{ round_bytes }} + warp_key * {{ depth_pitch }};

@@ -148,7 +148,9 @@ await_inputs();
 {% endif %}
 #pragma unroll {{ 1 if gathered or ahead > 4 else ahead }}
 for (int n = 0; n < {{ ahead }}; ++n) {
-    if (first_step + n < end_step) {{ load_rows("first_step + n", "scratch + n * %d" % stage_bytes) }}
+    if (first_step + n < end_step) {
+        {{ load_rows("first_step + n", "scratch + n * %d" % stage_bytes) }}
+    }
     copies_commit();
 }
 {% if early %}
@@ -241,11 +243,15 @@ for (int step = first_step; step < end_step; ++step) {
 {% set preloaded = 4 if row_blocks + column_blocks // 2 <= 3 else 1 %}
     uint4 a[4][{{ row_blocks }}], b[4][{{ column_blocks // 2 }}];
 #pragma unroll
-    for (int k = 0; k < {{ preloaded }}; ++k) { {{ load_fragments("k") }} }
+    for (int k = 0; k < {{ preloaded }}; ++k) {
+        {{ load_fragments("k") }}
+    }
     {{ refill() }}
 #pragma unroll
     for (int k = 0; k < 4; ++k) {
-        if (k >= {{ preloaded }}) { {{ load_fragments("k") }} }
+        if (k >= {{ preloaded }}) {
+            {{ load_fragments("k") }}
+        }
         {{ each_block() }} {
             const uint4 pair = b[k][j / 2];
 {% if problem.half %}
