@@ -68,6 +68,7 @@ INLINE float emulate_shuffle(local uint8* trade, int lane, float value, int mask
 }
 #define swap_lanes(value, mask) emulate_shuffle(TRADE, LANE, value, mask)
 
+#define native_exp2 exp2  // NVIDIA's is good to 2 ulp.
 #define warp_number(thread) ((thread) / 32)
 
 #define resident_groups(count)
