@@ -1,4 +1,4 @@
-"""Varying extents compute like integers, and a scope accepts only values that give the same answers."""
+"""Varying extents compute like integers, and their guards hold a plan to its answers."""
 
 import operator
 
@@ -31,7 +31,9 @@ formulas = st.recursive(
     max_leaves=8,
 )
 triples = st.tuples(*[st.integers(2, 9)] * 3)
-relations = st.sampled_from([getattr(operator, name) for name in "eq ne lt le gt ge".split()])
+relations = st.sampled_from(
+    [getattr(operator, name) for name in ["eq", "ne", "lt", "le", "gt", "ge"]]
+)
 
 
 def computed(formula, values):

@@ -16,7 +16,16 @@ from support import DEVICES, graph_of, normal, plan_for
 
 BOUND = 1.5
 MODELS = Path(os.environ.get("MODELS", "models"))
-NAMES = "resnet50 googlenet mobilenet_v2 inception_v3 squeezenet1_1 unet bert dlrm".split()
+NAMES = [
+    "resnet50",
+    "googlenet",
+    "mobilenet_v2",
+    "inception_v3",
+    "squeezenet1_1",
+    "unet",
+    "bert",
+    "dlrm",
+]
 
 
 def most_alive(plan):

@@ -155,9 +155,9 @@ def test_a_size_class_shares_one_plan_and_its_kernels(rng, conv, device):
 @pytest.mark.parametrize("queues", range(1, 9))
 def test_branches_spread_over_the_queues_and_start_on_their_own_input(rng, queues):
     def branches(g, *inputs):
-        return [x.softmax() for x in inputs]
+        return [(x * normal(rng, 64, 1)).reshape(-1).softmax()[:4] for x in inputs]
 
-    plan = plan_for(*graph_of(branches, *normal(rng, 8, 2, 40000)), queues=queues)
+    plan = plan_for(*graph_of(branches, *normal(rng, 8, 1000), varying=()), queues=queues)
     transfers = {UPLOAD_QUEUE, DOWNLOAD_QUEUE} if queues > 1 else set()
     assert {step.queue for step in plan.steps} == {*range(queues), *transfers}
     for step in plan.steps:

@@ -2,6 +2,7 @@
 
 import os
 import statistics
+import sys
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -20,6 +21,7 @@ def _module(job: Job, precision: str) -> tuple[nn.Module, list[np.ndarray]]:
     """The seeded module, and the job's inputs in the order of its arguments."""
     if job.model.stem not in MODELS:
         raise NotImplementedError("not one of export_models.py")
+    sys.modules["kernels"] = None  # transformers would take our folder for its optional package.
     torch.set_num_threads(1)
     torch.manual_seed(0)
     spec = MODELS[job.model.stem]()
