@@ -1,4 +1,4 @@
-"""ONNX files to graphs. The onnx package is only imported when a model is loaded."""
+"""ONNX files to graphs. Most models load without importing the onnx package, which is slow."""
 
 from __future__ import annotations
 
@@ -17,22 +17,21 @@ __all__ = ["from_proto", "load"]
 
 def load(model: str | os.PathLike[str] | bytes) -> Graph:
     """The graph of an ONNX file or of its bytes. Later changes to the file do not affect it."""
+    # Converters import this package's `tensors`, and the importer imports them.
     from clsched.onnx.files import parse_model, read_file
     from clsched.onnx.importer import convert_model
-    from clsched.onnx.tensors import TensorStore
 
-    path = Path(model) if isinstance(model, str | os.PathLike) else None
+    path = None
     try:
-        contents = read_file(path) if path else memoryview(bytes(model))  # type: ignore[arg-type]
-        store = TensorStore(path)
-        return convert_model(parse_model(contents, store), store)
+        if isinstance(model, str | os.PathLike):
+            contents = read_file(path := Path(model))
+        else:
+            contents = memoryview(model if isinstance(model, bytes) else bytes(memoryview(model)))
+        return convert_model(parse_model(contents), path)
     except ModelError as error:
-        raise ModelError(f"cannot load {path or 'the model'!s}: {error}") from error
+        raise ModelError(f"cannot load {path or 'the model'}: {error}") from error
 
 
 def from_proto(model: ModelProto) -> Graph:
     """The graph of a model that the onnx package holds, with its external data loaded."""
-    from clsched.onnx.importer import convert_model
-    from clsched.onnx.tensors import TensorStore
-
-    return convert_model(model, TensorStore())
+    return load(model.SerializeToString())

@@ -1,28 +1,15 @@
-"""Reads a model's file in pieces, so that no call holds the GIL for long or copies a weight."""
+"""Reads a model's files, and says what is wrong with one that is no model."""
 
-from __future__ import annotations
-
-from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from google.protobuf.message import DecodeError
-from onnx import ModelProto, TensorProto
 
 from clsched.errors import ModelError
-
-if TYPE_CHECKING:
-    from clsched.onnx.tensors import TensorStore
-
-_PIECE = 1 << 16
-_MAX_DEPTH = 100  # protobuf's own limit
-_LENGTH_DELIMITED = 2
-_FIXED_WIDTHS = {1: 8, 5: 4}
-_VIEWED = ("raw_data", "float_data", "double_data")  # All are little-endian arrays on the wire.
-_VARINTS = ("int32_data", "int64_data", "uint64_data")
+from clsched.onnx.messages import ModelProto
+from clsched.onnx.wire import WireError, decode
 
 _LFS_POINTER = b"version https://git-lfs"
+_FETCH_IT = "it is a Git LFS pointer; fetch the data with `git lfs pull`"
 _OTHER_FORMATS = {
     b"PK\x03\x04": "a zip archive, such as a PyTorch checkpoint; export the model to ONNX",
     b"\x1f\x8b": "gzip data; unpack it first",
@@ -35,8 +22,11 @@ _OTHER_FORMATS = {
     b"{": "JSON text",
     b"ir_version": "ONNX's text format; save it with onnx.save",
 }
-_LATER_MARKS = {(4, b"TFL3"): "a TFLite model", (4, b"ORTM"): "an ONNX Runtime .ort file"}
-_LATER_MARKS[8, b'{"'] = "a safetensors file, which holds weights but no graph"
+_LATER_MARKS = {
+    (4, b"TFL3"): "a TFLite model",
+    (4, b"ORTM"): "an ONNX Runtime .ort file",
+    (8, b'{"'): "a safetensors file, which holds weights but no graph",
+}
 
 
 def read_file(path: Path, offset: int = 0, length: int | None = None) -> memoryview:
@@ -46,7 +36,7 @@ def read_file(path: Path, offset: int = 0, length: int | None = None) -> memoryv
             raise ModelError("it is not a file" if path.exists() else "there is no such file")
         with path.open("rb") as file:
             if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
-                raise ModelError("it is a Git LFS pointer; fetch the data with `git lfs pull`")
+                raise ModelError(_FETCH_IT)
             size = file.seek(0, 2)
             length = max(size - offset, 0) if length is None else length
             if offset + length <= size:
@@ -59,15 +49,14 @@ def read_file(path: Path, offset: int = 0, length: int | None = None) -> memoryv
     raise ModelError(f"it is cut short: {size} bytes, where {offset + length} are needed")
 
 
-def parse_model(contents: memoryview, store: TensorStore) -> ModelProto:
-    """The model, less its large tensors' data, which `store` keeps as views of `contents`."""
-    model = ModelProto()
+def parse_model(contents: memoryview) -> ModelProto:
+    """The model, whose tensors' data are views of `contents`."""
     try:
-        _merge(model, contents, store, 0)
-    except (DecodeError, UnicodeDecodeError) as error:
+        model = decode(ModelProto, contents)
+        if model.graph is None or not model.opset_import:
+            raise WireError("it lacks a graph or an opset")
+    except WireError as error:
         raise ModelError(_diagnose(contents, f"it is damaged or not ONNX: {error}")) from error
-    if not model.HasField("graph"):
-        raise ModelError(_diagnose(contents, "it is damaged or not ONNX: it holds no graph"))
     return model
 
 
@@ -76,57 +65,7 @@ def _diagnose(contents: memoryview, otherwise: str) -> str:
     if not head:
         return "it is empty"
     if head.startswith(_LFS_POINTER):
-        return "it is a Git LFS pointer; fetch the data with `git lfs pull`"
+        return _FETCH_IT
     kinds = [kind for mark, kind in _OTHER_FORMATS.items() if head.lstrip().startswith(mark)]
     kinds = [kind for (at, mark), kind in _LATER_MARKS.items() if head.startswith(mark, at)] + kinds
     return f"it is not an ONNX model but {kinds[0]}" if kinds else otherwise
-
-
-def _merge(message: Any, data: memoryview, store: TensorStore, depth: int) -> None:
-    """Parsing a message's fields in runs gives the same as parsing them at once."""
-    if depth > _MAX_DEPTH:
-        raise DecodeError("its messages are nested too deeply")
-    merged = 0
-    for number, start, body, end in _fields(data):
-        field = message.DESCRIPTOR.fields_by_number.get(number) if end - body > _PIECE else None
-        if field is not None or start - merged > _PIECE:
-            message.MergeFromString(bytes(data[merged:start]))
-            merged = start
-        if field is None:
-            continue
-        if field.message_type is not None:
-            part = getattr(message, field.name)
-            _merge(part.add() if hasattr(part, "add") else part, data[body:end], store, depth + 1)
-            merged = end
-        elif isinstance(message, TensorProto) and field.name in _VIEWED + _VARINTS:
-            store.hold(message, data[body:end], varints=field.name in _VARINTS)
-            merged = end
-    message.MergeFromString(bytes(data[merged:]))
-
-
-def _fields(data: memoryview) -> Iterator[tuple[int, int, int, int]]:
-    """Each field's number, and where it starts, its contents start, and it ends."""
-    end = 0
-    while (start := end) < len(data):
-        tag, body = _varint(data, start)
-        if tag & 7 == _LENGTH_DELIMITED:
-            length, body = _varint(data, body)
-            end = body + length
-        elif tag & 7 in _FIXED_WIDTHS:
-            end = body + _FIXED_WIDTHS[tag & 7]
-        elif tag & 7 == 0 and tag:
-            end = _varint(data, body)[1]
-        else:
-            raise DecodeError("it is no protobuf message")
-        if end > len(data):
-            raise DecodeError(f"it is cut short by at least {end - len(data)} bytes")
-        yield tag >> 3, start, body, end
-
-
-def _varint(data: memoryview, at: int) -> tuple[int, int]:
-    value = 0
-    for count, byte in enumerate(data[at : at + 10]):
-        value |= (byte & 0x7F) << 7 * count
-        if byte < 0x80:
-            return value, at + count + 1
-    raise DecodeError("it is cut short, or no protobuf message")

@@ -4,10 +4,15 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from attrs import define, evolve, field, frozen
-from onnx import (
+
+from clsched.errors import ModelError
+from clsched.extent import Scope
+from clsched.graph import Graph, Node, Value, constant
+from clsched.onnx.messages import (
     AttributeProto,
     FunctionProto,
     GraphProto,
@@ -15,60 +20,47 @@ from onnx import (
     NodeProto,
     OperatorSetIdProto,
     ValueInfoProto,
-    defs,
-    helper,
 )
-
-from clsched.errors import ModelError
-from clsched.graph import Graph, Node, Op, Value, constant
+from clsched.onnx.older import BASE_OPSET, current_form
 from clsched.onnx.ordering import sorted_nodes
-from clsched.onnx.schemas import (
-    NEWEST_OPSET,
-    OLDEST_OPSET,
-    body_opset,
-    find_schema,
-    has_converter,
-    qualified,
-)
+from clsched.onnx.schemas import Schema, all_schemas, find_schema
 from clsched.onnx.tensors import TensorStore, numpy_dtype
-from clsched.ops.converter import OnnxNode
+from clsched.ops.converter import BUILDERS, CONVERTERS, OnnxNode, import_converters
+from clsched.ops.sequences import Identity
+from clsched.ops.staged import Held, Runner, Runs, Staged
 from clsched.ops.subgraph import UNTYPED, inline, needed_nodes
-from clsched.tensor import TensorSpec
+from clsched.tensor import TensorSpec, TensorType
 
 MAX_NESTING = 24
 """How deep subgraphs and function calls may lie within each other."""
 MAX_NODES = 1_000_000
 """With every function call inlined."""
 
-_IDENTITY = OnnxNode("Identity", OLDEST_OPSET, {})
+_FLOAT, _INT, _STRING, _TENSOR, _GRAPH, _FLOATS, _INTS, _STRINGS = range(1, 9)
+_SPARSE_TENSOR = 11
 
 
-def convert_model(model: ModelProto, store: TensorStore) -> Graph:
+def convert_model(model: ModelProto, path: Path | None) -> Graph:
+    """`path` is the model's file, beside which its external data lies."""
+    assert model.graph is not None
+    import_converters()
     functions = {(_domain(f.domain), f.name, f.overload): f for f in model.functions}
-    importer = _Importer(store, functions)
-    opsets = _opsets(model.opset_import)
-    if not opsets:
-        raise ModelError("it is damaged: it names no opset")
-    if opsets.get("", 0) > defs.onnx_opset_version():
-        raise ModelError(
-            f"it uses opset {opsets['']}, and the installed onnx package knows "
-            f"{defs.onnx_opset_version()}: upgrade onnx, or export with an older opset"
-        )
-    if functions and importer.count(model.graph.node, 0) > MAX_NODES:
-        raise ModelError(f"its functions expand to over {MAX_NODES} nodes")
-    graph = importer.graph(model.graph, _Scope(opsets))
+    importer = _Importer(TensorStore(path), functions)
+    if importer.count(model.graph.node, 0) > MAX_NODES:
+        raise ModelError(f"with its functions inlined it has over {MAX_NODES} nodes")
+    graph = importer.graph(model.graph, _Scope(_opsets(model.opset_import)))
     importer.refuse_unsupported()
     if missing := _free_names(graph):
         raise ModelError(f"nothing in it computes the tensor {missing[0]!r}")
     if not graph.outputs:
         raise ModelError("it has no outputs")
-    inputs = (_spec(info, "input") for info in model.graph.input if info.name in _names(graph))
-    outputs = {info.name: _spec(info, "output") for info in model.graph.output}
-    return evolve(graph, inputs=tuple(inputs), outputs=tuple(outputs.values()))
-
-
-def _names(graph: Graph) -> set[str]:
-    return {spec.name for spec in graph.inputs}
+    for role, specs in (("input", graph.inputs), ("output", graph.outputs)):
+        if untyped := [spec.name for spec in specs if spec.dtype == UNTYPED or not spec.name]:
+            raise ModelError(
+                f"its {role} {untyped[0]!r} is not declared as a tensor, "
+                "and only tensors can enter or leave a model"
+            )
+    return evolve(graph, outputs=tuple({spec.name: spec for spec in graph.outputs}.values()))
 
 
 def _domain(name: str) -> str:
@@ -79,20 +71,18 @@ def _opsets(imports: Iterable[OperatorSetIdProto]) -> dict[str, int]:
     return {_domain(entry.domain): entry.version for entry in imports}
 
 
-def _spec(info: ValueInfoProto, role: str) -> TensorSpec:
-    kind, tensor = info.type.WhichOneof("value"), info.type.tensor_type
+def _spec(name: str, info: ValueInfoProto) -> TensorSpec:
+    tensor = info.type.tensor_type if info.type else None
+    if tensor is None or not tensor.elem_type:
+        return TensorSpec(name, UNTYPED, None)
     try:
-        if kind != "tensor_type":
-            found = f"is of {kind.replace('_', ' ')}" if kind else "has no type"
-            raise ModelError(f"it {found}, and only tensors can enter or leave a model")
         dtype = numpy_dtype(tensor.elem_type)
     except ModelError as error:
-        raise ModelError(f"the {role} {info.name!r}: {error}") from error
-    dims = (
-        dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else dim.dim_param or None
-        for dim in tensor.shape.dim
-    )
-    return TensorSpec(info.name, dtype, tuple(dims) if tensor.HasField("shape") else None)
+        raise ModelError(f"{info.name!r}: {error}") from error
+    if tensor.shape is None:
+        return TensorSpec(name, dtype, None)
+    dims = (d.dim_value if d.dim_value >= 0 else d.dim_param or None for d in tensor.shape.dim)
+    return TensorSpec(name, dtype, tuple(dims))
 
 
 def _untyped(names: Iterable[str]) -> tuple[TensorSpec, ...]:
@@ -101,7 +91,7 @@ def _untyped(names: Iterable[str]) -> tuple[TensorSpec, ...]:
 
 def _free_names(graph: Graph) -> list[str]:
     """What a graph reads from those around it."""
-    known = {"", *_names(graph), *graph.constants}
+    known = {"", *(spec.name for spec in graph.inputs), *graph.constants}
     known.update(name for node in graph.nodes for name in node.outputs)
     read = [name for node in graph.nodes for name in node.inputs]
     read += [spec.name for spec in graph.outputs]
@@ -120,8 +110,6 @@ class _Scope:
     attributes: Mapping[str, Any] = field(factory=dict)
 
     def name(self, name: str) -> str:
-        if not isinstance(name, str):
-            raise ModelError(f"it is damaged: the name {name!r} is not text")
         return name and self.arguments.get(name, name + self.suffix)
 
     def deeper(self) -> _Scope:
@@ -143,11 +131,21 @@ class _Body:
     nodes: list[Node] = field(factory=list)
     constants: dict[str, Value] = field(factory=dict)
 
-    def finish(self, inputs: Sequence[str], outputs: Sequence[str], name: str) -> Graph:
-        nodes = needed_nodes(sorted_nodes(self.nodes, {*inputs, *self.constants}), outputs)
-        read = {*outputs, *(name for node in nodes for name in node.inputs)}
+    def define(self, name: str, value: Value) -> None:
+        if self.constants.setdefault(name, value) is not value:
+            raise ModelError(f"it defines {name!r} a second time")
+
+    def finish(
+        self, inputs: tuple[TensorSpec, ...], outputs: tuple[TensorSpec, ...], title: str
+    ) -> Graph:
+        given = [*(spec.name for spec in inputs if spec.name), *self.constants]
+        if len(set(given)) < len(given):
+            raise ModelError("two of its inputs and constants have the same name")
+        results = [spec.name for spec in outputs]
+        nodes = needed_nodes(sorted_nodes(self.nodes, set(given)), results)
+        read = {*results, *(name for node in nodes for name in node.inputs)}
         constants = {name: value for name, value in self.constants.items() if name in read}
-        return Graph(_untyped(inputs), _untyped(outputs), tuple(nodes), constants, name)
+        return Graph(inputs, outputs, tuple(nodes), constants, title)
 
 
 @define
@@ -157,7 +155,7 @@ class _Importer:
     _unsupported: dict[str, None] = field(factory=dict)
     _calls: itertools.count[int] = field(factory=itertools.count)
     _counts: dict[tuple[str, str, str], int] = field(factory=dict)
-    _constants: dict[int, tuple[AttributeProto, Value]] = field(factory=dict)
+    _constants: dict[AttributeProto, Value] = field(factory=dict)
 
     def refuse_unsupported(self) -> None:
         if self._unsupported:
@@ -172,23 +170,25 @@ class _Importer:
             if key in self.functions and key not in self._counts:
                 self._counts[key] = self.count(self.functions[key].node, depth + 1)
             total += 1 + self._counts.get(key, 0)
-            total += sum(self.count(a.g.node, depth + 1) for a in node.attribute if a.HasField("g"))
+            total += sum(self.count(a.g.node, depth + 1) for a in node.attribute if a.g)
         return total
 
     def graph(self, proto: GraphProto, scope: _Scope) -> Graph:
         body = _Body()
         for tensor in proto.initializer:
-            body.constants[scope.name(tensor.name)] = constant(self.store.array(tensor))
+            body.define(scope.name(tensor.name), constant(self.store.array(tensor)))
         for sparse in proto.sparse_initializer:
-            body.constants[scope.name(sparse.values.name)] = constant(self.store.dense(sparse))
+            dense = constant(self.store.dense(sparse))
+            body.define(scope.name(sparse.values.name if sparse.values else ""), dense)
         # Old exporters list every weight as an input too.
-        inputs = [name for i in proto.input if (name := scope.name(i.name)) not in body.constants]
-        if len(set(inputs)) < len(inputs):
-            raise ModelError("two of its inputs have the same name")
+        listed = [info for info in proto.input if scope.name(info.name) not in body.constants]
         for node in proto.node:
             self.node(node, scope, body)
-        outputs = [scope.name(info.name) for info in proto.output]
-        return body.finish(inputs, outputs, str(proto.name) or "graph")
+        inputs, outputs = (
+            tuple(_spec(scope.name(info.name), info) for info in infos)
+            for infos in (listed, proto.output)
+        )
+        return body.finish(inputs, outputs, proto.name or "graph")
 
     def node(self, proto: NodeProto, scope: _Scope, body: _Body) -> None:
         domain, op_type = _domain(proto.domain), proto.op_type
@@ -196,56 +196,58 @@ class _Importer:
         outputs = tuple(scope.name(name) for name in proto.output)
         while inputs and not inputs[-1]:
             inputs.pop()
-        label = f"{scope.label}{proto.name or f'{op_type} -> ' + ', '.join(map(str, proto.output))}"
+        label = scope.label + (proto.name or f"{op_type} -> {', '.join(proto.output)}")
         attributes = {}
         for attribute in proto.attribute:
             if not attribute.ref_attr_name:
                 attributes[attribute.name] = self.attribute(attribute, scope)
             elif attribute.ref_attr_name in scope.attributes:
                 attributes[attribute.name] = scope.attributes[attribute.ref_attr_name]
-        opset = scope.opsets.get(domain, 0)
-        node = Node(OnnxNode(op_type, opset, attributes, len(outputs)), (*inputs,), outputs, label)
+        name = f"{domain}::{op_type}" if domain else op_type
+        op = OnnxNode(name, scope.opsets.get(domain, 0), attributes, len(outputs))
+        node = Node(op, tuple(inputs), outputs, label)
         if function := self.functions.get((domain, op_type, proto.overload)):
             self.call(function, node, scope, body)
-        else:
-            self.operator(domain, node, scope, body)
-
-    def operator(self, domain: str, node: Node, scope: _Scope, body: _Body) -> None:
-        op = node.op
-        assert isinstance(op, OnnxNode)
-        name = qualified(domain, op.op_type)
-        schema = find_schema(domain, op.op_type, op.opset)
-        converted = has_converter(domain, op.op_type)
-        if schema is None and not (domain and converted):
-            self._unsupported[f"{name} (in opset {op.opset})" if converted else name] = None
             return
-        if schema is not None:
-            _check_against(schema, node, op.attributes)
-            if not domain:
-                oldest = find_schema(domain, op.op_type, max(op.opset, OLDEST_OPSET))
-                if schema.since_version > NEWEST_OPSET or oldest is None:
-                    self._unsupported[f"{name} (in opset {op.opset})"] = None
-                    return
-                schema = oldest
-            op = evolve(op, attributes=self.defaults(schema, scope) | dict(op.attributes))
-        if name == "Constant":
-            if node.outputs[0] in body.constants:
-                raise ModelError(f"node {node.name!r} defines {node.outputs[0]!r} a second time")
-            body.constants[node.outputs[0]] = op()
-        elif converted:
-            body.nodes.append(_with_captures(node, evolve(op, op_type=name)))
-        elif schema is None or (version := body_opset(schema, op.opset)) is None:
-            self._unsupported[name] = None
-        elif schema.has_context_dependent_function:  # type: ignore[attr-defined]
-            typed = TypedFunction(op, schema, version, tuple(map(bool, node.outputs)))
-            body.nodes.append(evolve(node, op=typed))
-        else:
-            text = schema.get_function_with_opset_version(version)  # type: ignore[attr-defined]
-            self.call(FunctionProto.FromString(text), evolve(node, op=op), scope, body)
+        if schema := find_schema(name, op.opset):
+            schema.check(node, f"{name} in opset {op.opset}", attributes)
+            op = evolve(op, attributes={**schema.defaults, **attributes})
+        if not self.operator(*_with_captures(node, op), schema, scope, body):
+            known = name in all_schemas() and (name in CONVERTERS or name in BUILDERS)
+            self._unsupported[f"{name} (in opset {op.opset})" if known else name] = None
+            body.nodes.append(node)
 
-    def defaults(self, schema: defs.OpSchema, scope: _Scope) -> dict[str, Any]:
-        given = ((name, entry.default_value) for name, entry in schema.attributes.items())
-        return {name: self.attribute(value, scope) for name, value in given if value.type}
+    def operator(
+        self, node: Node, op: OnnxNode, schema: Schema | None, scope: _Scope, body: _Body
+    ) -> bool:
+        """Add the node to the body, if it is supported."""
+        name = op.op_type
+        if schema is None and name in all_schemas():
+            return False
+        if "::" not in name and schema and op.opset < BASE_OPSET:
+            current = current_form(op)
+            if not isinstance(current, OnnxNode):
+                if current is not None:
+                    body.nodes.append(evolve(node, op=current))
+                return current is not None
+            op = current
+        if name == "Constant":
+            body.define(node.outputs[0], op())
+        elif name in BUILDERS:
+            body.nodes.append(evolve(node, op=BUILDERS[name](op)))
+        elif name in CONVERTERS:
+            body.nodes.append(evolve(node, op=op))
+        elif schema and schema.function:
+            from clsched.onnx.bodies import fixed_body
+
+            if function := fixed_body(op):
+                self.call(function, evolve(node, op=op), scope, body)
+            else:
+                typed = TypedFunction(op, tuple(map(bool, node.outputs)))
+                body.nodes.append(evolve(node, op=typed))
+        else:
+            return False
+        return True
 
     def call(self, function: FunctionProto, node: Node, outer: _Scope, body: _Body) -> None:
         assert isinstance(node.op, OnnxNode)
@@ -263,102 +265,81 @@ class _Importer:
         for inner in function.node:
             self.node(inner, scope, body)
         for formal, actual in zip(function.output, node.outputs, strict=False):
-            body.nodes.append(Node(_IDENTITY, (scope.name(formal),), (actual,), node.name))
+            body.nodes.append(Node(Identity(), (scope.name(formal),), (actual,), node.name))
 
     def attribute(self, proto: AttributeProto, scope: _Scope) -> Any:
-        if proto.type == AttributeProto.GRAPH:
+        if proto.type == _GRAPH and proto.g:
             return self.graph(proto.g, scope.deeper())
-        if proto.type == AttributeProto.TENSOR:
-            if id(proto) not in self._constants:  # The calls of a function share its weights.
-                self._constants[id(proto)] = (proto, constant(self.store.array(proto.t)))
-            return self._constants[id(proto)][1]
-        if proto.type == AttributeProto.SPARSE_TENSOR:
+        if proto.type == _TENSOR and proto.t:
+            if proto not in self._constants:  # The calls of a function share its weights.
+                self._constants[proto] = constant(self.store.array(proto.t))
+            return self._constants[proto]
+        if proto.type == _SPARSE_TENSOR and proto.sparse_tensor:
             return constant(self.store.dense(proto.sparse_tensor))
-        if not proto.type:
-            raise ModelError(f"it is damaged: the attribute {proto.name!r} has no type")
-        value = helper.get_attribute_value(proto)
-        return tuple(map(_plain, value)) if isinstance(value, list) else _plain(value)
+        plain = {
+            _FLOAT: proto.f,
+            _INT: proto.i,
+            _STRING: _text(proto.s),
+            _FLOATS: tuple(proto.floats),
+            _INTS: tuple(proto.ints),
+            _STRINGS: tuple(map(_text, proto.strings)),
+        }
+        return plain.get(proto.type)
 
 
-def _plain(item: Any) -> Any:
-    return item.decode(errors="replace") if isinstance(item, bytes) else item
+def _text(data: memoryview | None) -> str:
+    return str(data or b"", "utf-8", "replace")
 
 
-def _check_against(schema: defs.OpSchema, node: Node, attributes: Mapping[str, Any]) -> None:
-    known = schema.attributes
-    faults = [f"has no attribute {name!r}" for name in attributes if name not in known]
-    faults += [
-        f"needs the attribute {name!r}"
-        for name, entry in known.items()
-        if entry.required and name not in attributes
-    ]
-    if not schema.min_input <= len(node.inputs) <= schema.max_input:
-        faults.append(f"cannot have {len(node.inputs)} inputs")
-    if not 1 <= len(node.outputs) <= schema.max_output:
-        faults.append(f"cannot have {len(node.outputs)} outputs")
-    if faults:
-        raise ModelError(f"node {node.name!r}: {schema.name}-{schema.since_version} {faults[0]}")
-
-
-def _with_captures(node: Node, op: OnnxNode) -> Node:
+def _with_captures(node: Node, op: OnnxNode) -> tuple[Node, OnnxNode]:
     """What its subgraphs read from outside becomes the last inputs of them and of the node."""
     graphs = {key: item for key, item in op.attributes.items() if isinstance(item, Graph)}
     if not graphs:
-        return evolve(node, op=op)
+        return node, op
     free = {key: _free_names(graph) for key, graph in graphs.items()}
     captures = tuple(dict.fromkeys(name for names in free.values() for name in names))
     for key, graph in graphs.items():
         # A name that only another subgraph captures may mean something else in this one.
-        extra = _untyped(name if name in free[key] else "" for name in captures)
+        own = set(free[key])
+        extra = _untyped(name if name in own else "" for name in captures)
         graphs[key] = evolve(graph, inputs=graph.inputs + extra)
     op = evolve(op, attributes={**op.attributes, **graphs, "captures": len(captures)})
-    return evolve(node, op=op, inputs=node.inputs + captures)
+    return evolve(node, inputs=node.inputs + captures), op
 
 
 @frozen(eq=False)
-class TypedFunction(Op):
+class TypedFunction(Staged):
     """An operator that ONNX defines by a function body which depends on its inputs' types."""
 
     node: OnnxNode
-    schema: defs.OpSchema
-    opset: int
     wanted: tuple[bool, ...]
+    """Which of its outputs the node has."""
+    _graphs: dict[object, Graph] = field(factory=dict, init=False)
 
     def expand(self, *inputs: Value | None) -> Sequence[Value]:
-        function = self._function(inputs)
-        names = tuple(f"in{n}" if value else "" for n, value in enumerate(inputs))
-        outputs = tuple(f"out{n}" for n in range(sum(self.wanted)))
-        importer, body = _Importer(TensorStore()), _Body()
-        slots = iter(outputs)
-        results = tuple(next(slots) if wanted else "" for wanted in self.wanted)
-        if len(function.output) < len(results):
-            results = outputs
-        # A body's signature may leave out the inputs that the node does.
-        given = names if len(function.input) >= len(names) else tuple(filter(None, names))
-        call = Node(self.node, given, results, self.node.op_type)
-        importer.call(function, call, _Scope({"": self.opset}), body)
-        importer.refuse_unsupported()
-        values = iter(inline(body.finish(names, outputs, function.name), inputs))
-        return [next(values) if wanted else constant(0) for wanted in self.wanted]
+        return self._in_place(inline(self._graph(inputs), inputs))
 
-    def _function(self, inputs: Sequence[Value | None]) -> FunctionProto:
-        node = NodeProto(op_type=self.schema.name, domain=self.schema.domain)
-        node.input.extend(f"in{n}" if value else "" for n, value in enumerate(inputs))
-        node.output.extend(f"out{n}" if wanted else "" for n, wanted in enumerate(self.wanted))
-        for name, item in self.node.attributes.items():
-            kind: Any = int(self.schema.attributes[name].type)
-            node.attribute.append(helper.make_attribute(name, item, attr_type=kind))
-        types = [
-            helper.make_tensor_type_proto(
-                helper.np_dtype_to_tensor_dtype(value.dtype),
-                [extent if isinstance(extent, int) else None for extent in value.shape],
-            ).SerializeToString()
-            if value
-            else b""
-            for value in inputs
-        ]
-        build = self.schema.get_context_dependent_function_with_opset_version  # type: ignore[attr-defined]
-        function = FunctionProto.FromString(build(self.opset, node.SerializeToString(), types))
-        if not function.node:
-            raise ModelError(f"ONNX defines no {self.schema.name} for {inputs}")
-        return function
+    def finish(self, run: Runner, *inputs: Held) -> Runs[Sequence[Held]]:
+        # Only ranks are given, so that one graph serves every request.
+        key = tuple(x if x is None else (x.dtype, len(x.shape)) for x in inputs)
+        if key not in self._graphs:
+            scope = Scope()
+            kinds = (k and TensorType(k[0], [scope.variable(2)] * k[1]) for k in key)
+            self._graphs[key] = self._graph([kind and Value(kind) for kind in kinds])
+        return self._in_place((yield from run(self._graphs[key], inputs)))
+
+    def _in_place(self, results: Sequence[Any]) -> list[Any]:
+        remaining = iter(results)
+        return [next(remaining) if used else constant(0) for used in self.wanted]
+
+    def _graph(self, inputs: Sequence[Value | None]) -> Graph:
+        from clsched.onnx.bodies import typed_body
+
+        function = typed_body(self.node, inputs, self.wanted)
+        names = tuple(f"input {n}" if value else "" for n, value in enumerate(inputs))
+        results = tuple(f"output {n}" if used else "" for n, used in enumerate(self.wanted))
+        importer, body = _Importer(TensorStore()), _Body()
+        call = Node(self.node, names, results, self.node.op_type)
+        importer.call(function, call, _Scope({}), body)
+        importer.refuse_unsupported()
+        return body.finish(_untyped(names), _untyped(filter(None, results)), function.name)

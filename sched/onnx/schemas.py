@@ -1,37 +1,88 @@
-"""What ONNX says about each operator."""
+"""What ONNX says about each operator. tools/write_tables.py takes it from the onnx package."""
 
 from __future__ import annotations
 
 import functools
+import json
+from collections.abc import Mapping
+from importlib.resources import files
+from typing import Any
 
-from onnx import defs
+from attrs import frozen
 
-from clsched.ops.converter import CONVERTERS, import_converters
+from clsched.errors import ModelError
+from clsched.graph import Graph, Node, Value
 
-OLDEST_OPSET = 11
-"""Converters know the operators as they are from this opset on."""
 NEWEST_OPSET = 29
 """An operator that changes after this opset is refused until its converter has been checked."""
 
+_CLASSES = {"float": float, "int": int, "string": str, "graph": Graph}
+_CLASSES |= {"tensor": Value, "sparse_tensor": Value}
+
+
+@frozen
+class Schema:
+    since: int
+    inputs: tuple[int, int]
+    """The fewest and the most."""
+    outputs: int
+    attributes: Mapping[str, str]
+    """The type of each."""
+    defaults: Mapping[str, Any]
+    required: tuple[str, ...]
+    function: bool
+    """Whether a function body defines the operator."""
+
+    def check(self, node: Node, title: str, attributes: Mapping[str, Any]) -> None:
+        faults = [f"needs the attribute {n!r}" for n in self.required if n not in attributes]
+        for name, item in attributes.items():
+            if name not in self.attributes:
+                faults.append(f"has no attribute {name!r}")
+            elif not _is_of(item, self.attributes[name]):
+                faults.append(f"needs {self.attributes[name]} for {name!r}")
+        if not self.inputs[0] <= len(node.inputs) <= self.inputs[1]:
+            faults.append(f"cannot have {len(node.inputs)} inputs")
+        if not 1 <= len(node.outputs) <= self.outputs:
+            faults.append(f"cannot have {len(node.outputs)} outputs")
+        if faults:
+            raise ModelError(f"node {node.name!r}: {title} {faults[0]}")
+
+
+def _is_of(item: object, kind: str) -> bool:
+    if kind.endswith("s"):
+        return isinstance(item, tuple) and all(_is_of(part, kind[:-1]) for part in item[:1])
+    return isinstance(item, _CLASSES.get(kind, object))
+
+
+def _frozen(item: Any) -> Any:
+    return tuple(item) if isinstance(item, list) else item
+
 
 @functools.cache
-def find_schema(domain: str, op_type: str, opset: int) -> defs.OpSchema | None:
-    try:
-        return defs.get_schema(op_type, opset, domain)
-    except (defs.SchemaError, TypeError):
+def all_schemas() -> dict[str, list[Schema]]:
+    """By "Operator" or "domain::Operator", oldest first. Later versions that only add types are left out."""
+    table: dict[str, list[Schema]] = {}
+    for line in (files(__package__) / "schemas.jsonl").read_text("utf-8").splitlines():
+        name, since, inputs, outputs, attributes, defaults, required, function = json.loads(line)
+        defaults = {key: _frozen(item) for key, item in defaults.items()}
+        schema = Schema(
+            since, _frozen(inputs), outputs, attributes, defaults, _frozen(required), function
+        )
+        table.setdefault(name, []).append(schema)
+    return table
+
+
+def find_schema(name: str, opset: int) -> Schema | None:
+    versions = [schema for schema in all_schemas().get(name, ()) if schema.since <= opset]
+    if not versions or (opset > NEWEST_OPSET and not _unchanged(name, opset)):
         return None
+    return versions[-1]
 
 
-def qualified(domain: str, op_type: str) -> str:
-    return f"{domain}::{op_type}" if domain else op_type
+def _unchanged(name: str, opset: int) -> bool:
+    """Whether an installed onnx package that is newer than the table vouches for it."""
+    from onnx import defs
 
-
-def has_converter(domain: str, op_type: str) -> bool:
-    import_converters()
-    return qualified(domain, op_type) in CONVERTERS
-
-
-def body_opset(schema: defs.OpSchema, opset: int) -> int | None:
-    """The opset of the function body that defines an operator for a model, if it has one."""
-    versions: list[int] = schema.all_function_opset_versions  # type: ignore[attr-defined]
-    return max((v for v in versions if v <= opset), default=min(versions, default=None))
+    if "::" in name or opset > defs.onnx_opset_version() or not defs.has(name, opset):
+        return False
+    return defs.get_schema(name, opset).since_version <= NEWEST_OPSET

@@ -4,21 +4,33 @@ from __future__ import annotations
 
 import math
 from pathlib import Path
+from typing import Any
 
 import numpy as np
-from onnx import SparseTensorProto, TensorProto, helper, numpy_helper
 
 from clsched.errors import ModelError
 from clsched.onnx.files import read_file
+from clsched.onnx.messages import SparseTensorProto, TensorProto
+from clsched.onnx.wire import integer_array
 from clsched.tensor import MAX_ELEMENTS, Array, DType
 
-_PACKED_PREFIXES = ("INT2", "UINT2", "INT4", "UINT4", "FLOAT4", "FLOAT6")
+_NUMPY_TYPES = {1: "f4", 2: "u1", 3: "i1", 4: "u2", 5: "i2", 6: "i4", 7: "i8", 9: "?", 10: "f2"}
+_NUMPY_TYPES |= {11: "f8", 12: "u4", 13: "u8"}
+_REFUSED_TYPES = {8: "string", 14: "complex64", 15: "complex128"}
+_PACKED_PREFIXES = ("int2", "uint2", "int4", "uint4", "float4", "float6")
+_EXTERNAL = 1
+_COPIED_BYTES = 4096
+"""Smaller tensors are copied out of the file, which aligns them."""
 
 
 def numpy_dtype(code: int) -> DType:
     """The dtype for one of `TensorProto.DataType`."""
-    if code in (TensorProto.STRING, TensorProto.COMPLEX64, TensorProto.COMPLEX128):
-        raise ModelError(f"{TensorProto.DataType.Name(code).lower()} tensors are not supported")
+    if code in _NUMPY_TYPES:
+        return np.dtype(_NUMPY_TYPES[code])
+    if code in _REFUSED_TYPES:
+        raise ModelError(f"{_REFUSED_TYPES[code]} tensors are not supported")
+    from onnx import helper
+
     try:
         return np.dtype(helper.tensor_dtype_to_np_dtype(code))
     except KeyError:
@@ -30,25 +42,21 @@ class TensorStore:
 
     def __init__(self, path: Path | None = None) -> None:
         self._path = path
-        # By id, which lasts because the entry keeps its message alive.
-        self._held: dict[int, tuple[TensorProto, memoryview, bool]] = {}
-        self._external: dict[tuple[Path, int, int], memoryview] = {}
-
-    def hold(self, tensor: TensorProto, data: memoryview, *, varints: bool) -> None:
-        """Keep the data that was left out of a message."""
-        self._held[id(tensor)] = (tensor, data, varints)
+        self._external: dict[tuple[Path, int, int | None], memoryview] = {}
 
     def array(self, tensor: TensorProto) -> Array:
         try:
             array = self._decode(tensor)
         except ModelError as error:
             raise ModelError(f"tensor {tensor.name!r}: {error}") from error
-        except (ValueError, TypeError, OverflowError) as error:
+        except (ValueError, TypeError, OverflowError, OSError, RuntimeError) as error:
             raise ModelError(f"tensor {tensor.name!r} is damaged: {error}") from error
         array.flags.writeable = False
         return array
 
     def dense(self, sparse: SparseTensorProto) -> Array:
+        if sparse.values is None or sparse.indices is None:
+            raise ModelError("a sparse tensor lacks its values or indices")
         values, indices = self.array(sparse.values), self.array(sparse.indices)
         shape = _shape(tuple(sparse.dims))
         array = np.zeros(shape, values.dtype)
@@ -61,22 +69,27 @@ class TensorStore:
 
     def _decode(self, tensor: TensorProto) -> Array:
         dtype, shape = numpy_dtype(tensor.data_type), _shape(tuple(tensor.dims))
-        packed = TensorProto.DataType.Name(tensor.data_type).startswith(_PACKED_PREFIXES)
+        packed = dtype.name.startswith(_PACKED_PREFIXES)
         size = math.prod(shape) * dtype.itemsize
-        if id(tensor) in self._held:
-            _, data, varints = self._held[id(tensor)]
-            if varints:  # Each holds an element's bits, or a byte of packed ones.
-                data = _decode_varints(data).astype(f"<u{dtype.itemsize}").view(np.uint8).data
-        elif tensor.data_location == TensorProto.EXTERNAL:
+        if tensor.data_location == _EXTERNAL:
             data = self._read_external(tensor, None if packed else size)
+        elif tensor.raw_data:
+            data = tensor.raw_data
+        elif varints := tensor.int32_data or tensor.int64_data or tensor.uint64_data:
+            bits = integer_array(_joined(varints)).astype(f"u{dtype.itemsize}")
+            if packed:
+                return _unpacked(tensor, int32_data=bits.tolist())
+            data = bits.view(np.uint8).data
         else:
-            return numpy_helper.to_array(tensor)
+            data = _joined(tensor.float_data or tensor.double_data)
         if packed:
-            inline = TensorProto(data_type=tensor.data_type, dims=shape, raw_data=bytes(data))
-            return numpy_helper.to_array(inline)
+            return _unpacked(tensor, raw_data=bytes(data))
         if len(data) != size:
             raise ValueError(f"it holds {len(data)} bytes, and its shape {shape} needs {size}")
-        return np.frombuffer(data, dtype).reshape(shape)
+        array = np.frombuffer(data, dtype).reshape(shape)
+        if dtype.kind == "b":
+            return np.asarray(array.view(np.uint8) != 0)
+        return array.copy() if size <= _COPIED_BYTES else array
 
     def _read_external(self, tensor: TensorProto, size: int | None) -> memoryview:
         entries = {entry.key: entry.value for entry in tensor.external_data}
@@ -93,7 +106,7 @@ class TensorStore:
         length = int(entries["length"]) if "length" in entries else size
         if offset < 0 or (length is not None and length < 0):
             raise ValueError("its offset or length is negative")
-        key = (path, offset, -1 if length is None else length)
+        key = (path, offset, length)
         if key not in self._external:
             try:
                 self._external[key] = read_file(path, offset, length)
@@ -108,14 +121,13 @@ def _shape(dims: tuple[int, ...]) -> tuple[int, ...]:
     return dims
 
 
-def _decode_varints(data: memoryview) -> Array:
-    octets = np.frombuffer(data, np.uint8)
-    lasts = np.flatnonzero(octets < 0x80)
-    lengths = np.diff(lasts, prepend=-1)
-    if octets[-1] >= 0x80 or lengths.max() > 10:
-        raise ValueError("its integers are malformed")
-    values = octets[lasts].astype(np.uint64)
-    for back in range(1, lengths.max()):
-        longer = np.flatnonzero(lengths > back)
-        values[longer] = values[longer] << 7 | octets[lasts[longer] - back] & 0x7F
-    return values
+def _joined(pieces: list[memoryview]) -> memoryview:
+    return pieces[0] if len(pieces) == 1 else memoryview(b"".join(pieces))
+
+
+def _unpacked(tensor: TensorProto, **data: Any) -> Array:
+    """Elements narrower than a byte, each in a byte of its own."""
+    import onnx
+
+    inline = onnx.TensorProto(data_type=tensor.data_type, dims=tensor.dims, **data)
+    return onnx.numpy_helper.to_array(inline)

@@ -17,6 +17,8 @@ Converter: TypeAlias = Callable[..., Value | Sequence[Value]]
 """Takes the `OnnxNode` and its inputs; one that is left out is None, or absent if it is last."""
 
 CONVERTERS: dict[str, Converter] = {}
+BUILDERS: dict[str, Callable[[OnnxNode], Op]] = {}
+"""For operators that become an op of their own when the model is loaded."""
 
 
 @frozen(eq=False)
@@ -54,7 +56,7 @@ def converts(*op_types: str) -> Callable[[Converter], Converter]:
 
 @functools.cache
 def import_converters() -> None:
-    """Fill `CONVERTERS` from every `<family>_onnx.py`."""
+    """Fill `CONVERTERS` and `BUILDERS` from every `<family>_onnx.py`."""
     for module in pkgutil.iter_modules([str(Path(__file__).parent)]):
         if module.name.endswith("_onnx"):
             importlib.import_module(f"{__package__}.{module.name}")

@@ -8,7 +8,7 @@ from clsched.errors import ModelError
 from clsched.graph import Graph, Node, Value
 
 UNTYPED = np.dtype(object)
-"""The dtype of a subgraph's inputs and outputs: they take the types that they are given."""
+"""The dtype of a subgraph's input or output that is no tensor, or has no declared type."""
 
 
 def needed_nodes(nodes: Sequence[Node], outputs: Iterable[str]) -> list[Node]:

@@ -173,6 +173,18 @@ class Take(ViewOp):
         return [all_axes_but(self.axis, call.inputs[0].rank)]
 
 
+def cut(source: Value, axis: int, parts: Shape) -> list[Value]:
+    """Consecutive pieces of these lengths."""
+    if sum(parts) != source.shape[axis] or any(part < 0 for part in parts):
+        raise ShapeError(f"axis {axis} of {source.shape} cannot be split into {parts}")
+    start: Extent = 0
+    pieces = []
+    for part in parts:
+        pieces.append(Take(axis, start, part)(source))
+        start += part
+    return pieces
+
+
 def all_axes_but(axis: int, rank: int) -> AxisMap:
     return tuple(None if other == axis else other for other in range(rank))
 
@@ -284,3 +296,15 @@ class Concat(Primitive):
 
     def axis_maps(self, call: Call) -> Sequence[AxisMap]:
         return [all_axes_but(self.axis, value.rank) for value in call.inputs]
+
+
+def stacked(values: Sequence[Value], axis: int) -> Value:
+    """Joined along a new axis."""
+    axis = normal_axis(axis, values[0].rank + 1)
+    return Concat(axis)(*(Reshape((*v.shape[:axis], 1, *v.shape[axis:]))(v) for v in values))
+
+
+def picked(source: Value, axis: int, position: Extent) -> Value:
+    """One position along an axis, without that axis."""
+    rest = (*source.shape[:axis], *source.shape[axis + 1 :])
+    return Reshape(rest)(Take(axis, position, 1)(source))

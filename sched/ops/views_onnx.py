@@ -8,7 +8,7 @@ from clsched.errors import ModelError, ShapeError
 from clsched.extent import Extent, Sym, ceil_div, product, same
 from clsched.graph import Value, constant
 from clsched.ops.converter import OnnxNode, converts
-from clsched.ops.views import Concat, Expand, Reshape, Slice, Take, Transpose
+from clsched.ops.views import Concat, Expand, Reshape, Slice, Take, Transpose, cut
 from clsched.tensor import Shape, normal_axis
 
 
@@ -20,11 +20,6 @@ def _axes(node: OnnxNode, axes: Value | None) -> tuple[int, ...] | None:
     """They were an attribute before they were an input."""
     listed: tuple[int, ...] | None = node.get("axes") if axes is None else _integers(axes)
     return listed
-
-
-@converts("Identity")
-def _identity(node: OnnxNode, source: Value) -> Value:
-    return source
 
 
 @converts("Dropout")
@@ -95,28 +90,17 @@ def _slice(
     return Slice(starts.extents(), ends.extents(), _axes(node, axes), strides)(source)
 
 
-def even_parts(extent: Extent, count: int) -> Shape:
+def _even_parts(extent: Extent, count: int) -> Shape:
     """The last part is the smaller one."""
     part = extent // count if extent % count == 0 else ceil_div(extent, count)
     return (*(part,) * (count - 1), extent - part * (count - 1))
-
-
-def cut(source: Value, axis: int, parts: Shape) -> list[Value]:
-    if sum(parts) != source.shape[axis] or any(part < 0 for part in parts):
-        raise ShapeError(f"axis {axis} of {source.shape} cannot be split into {parts}")
-    start: Extent = 0
-    pieces = []
-    for part in parts:
-        pieces.append(Take(axis, start, part)(source))
-        start += part
-    return pieces
 
 
 @converts("Split")
 def _split(node: OnnxNode, source: Value, split: Value | None = None) -> Sequence[Value]:
     axis = normal_axis(node["axis"], source.rank)
     parts = node.get("split") if split is None else split.extents()
-    parts = parts or even_parts(source.shape[axis], node.get("num_outputs", node.output_count))
+    parts = parts or _even_parts(source.shape[axis], node.get("num_outputs", node.output_count))
     if len(parts) != node.output_count:
         raise ModelError(f"it has {node.output_count} outputs for {len(parts)} parts")
     return cut(source, axis, parts)
