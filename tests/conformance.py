@@ -20,8 +20,9 @@ from onnx.backend.test.runner import Runner
 
 import clsched
 from clsched import compiler, onnx_backend
-from clsched.compiler import split
+from clsched.compiler.known import Known
 from clsched.kernel import Launch
+from clsched.onnx.schemas import all_schemas
 from clsched.plan import HostCall
 
 PASSED, REFUSED, UNCOUNTED, WRONG, FAILED = "passed", "refused", "uncounted", "WRONG", "FAILED"
@@ -53,23 +54,12 @@ SHAPE_INPUTS = {
     "TopK": {1},
     "Unsqueeze": {1},
     "Upsample": {1},
-    **{
-        f"Reduce{kind}": {1}
-        for kind in [
-            "L1",
-            "L2",
-            "LogSum",
-            "LogSumExp",
-            "Max",
-            "Mean",
-            "Min",
-            "Prod",
-            "Sum",
-            "SumSquare",
-        ]
-    },
+    **{name: {1} for name in all_schemas() if name.startswith("Reduce")},
 }
 """The inputs that fix a shape or an axis. A case does not count if any other was folded."""
+
+NOISE = dict.fromkeys(("test_dft_inverse", "test_dft_inverse_opset19"), 1e-6)
+"""Wider absolute tolerances. These cases expect 1.9e-7, NumPy's rounding, where 0 is exact."""
 
 
 @frozen
@@ -88,7 +78,7 @@ def all_cases():
 def judge(case, cases):
     """Run one case. It only passes if it is right and device kernels computed it."""
     plans, folded = [], []
-    with _recording(compiler, "Plan", plans), _recording(split, "Known", folded):
+    with _recording(compiler, "Plan", plans), _recording(Known, "of", folded):
         try:
             ((inputs, expected),) = case.data_sets
             outputs = onnx_backend.run_model(case.model, list(inputs))
@@ -97,12 +87,13 @@ def judge(case, cases):
         except Exception as error:
             return Outcome(case.name, FAILED, f"{type(error).__name__}: {error}")
     try:
-        Runner.assert_similar_outputs(list(map(_array, expected)), outputs, case.rtol, case.atol)
+        atol = max(case.atol, NOISE.get(case.name, 0))
+        Runner.assert_similar_outputs(list(map(_array, expected)), outputs, case.rtol, atol)
     except AssertionError as error:
         return Outcome(case.name, WRONG, " ".join(str(error).split()))
     graph_inputs = {info.name for info in case.model.graph.input}
     original = cases.get(re.sub(r"_expanded(_ver\d+)?$", "", case.name), case)
-    if names := ({k.name for k in folded} & graph_inputs) - _shape_inputs(original.model):
+    if names := ({op.name for op, _ in folded} & graph_inputs) - _shape_inputs(original.model):
         return Outcome(case.name, UNCOUNTED, f"the inputs {sorted(names)} were folded")
     if any(output.size for output in outputs) and not _on_device(plans):
         return Outcome(case.name, UNCOUNTED, "no kernel computed its outputs")

@@ -82,7 +82,8 @@ class Split:
     def run(self, inputs: Mapping[str, Array]) -> Runs[dict[str, Array]]:
         """Yield each graph to run with its inputs, and return the outputs.
 
-        Equal stages are the same `Graph`, and one may itself have to be split.
+        Equal stages are the same `Graph`, and one may itself have to be split. An output may be
+        a view of an input, of a weight or of another output.
         """
         given = [inputs[spec.name] for spec in self._graph.inputs]
         results = yield from _Request(self._starts).run(self._graph, given)
@@ -90,8 +91,7 @@ class Split:
         for spec, result in zip(self._graph.outputs, map(as_array, results), strict=True):
             if not isinstance(result, np.ndarray):
                 raise ModelError(f"the output {spec.name!r} is no tensor")
-            # It may be an input, a weight, another output, or a view of a larger array.
-            outputs[spec.name] = result.copy()
+            outputs[spec.name] = result
         return outputs
 
 

@@ -166,9 +166,7 @@ class _Attempt:
         if not node.op.prepares:
             ready = all(name in on_host or name in self.values for name in node.inputs)
             return node if ready else None
-        stem = next(filter(None, node.outputs))
-        parts = tuple(f"part {number} of {stem}" for number in range(len(node.outputs) * 2))
-        if not self._expand(evolve(node, op=_Prepare(node.op), outputs=parts)):
+        if not self._expand(evolve(node, op=_Prepare(node.op))):
             return None
         return evolve(node, inputs=self._traced[-1].outputs)
 
@@ -187,7 +185,8 @@ class _Attempt:
             except ShapeError as error:
                 raise InputError(f"the inputs do not suit {error}") from error
         if isinstance(node.op, _Prepare):
-            node = evolve(node, outputs=node.outputs[: len(results)])
+            stem = next(filter(None, node.outputs))
+            node = evolve(node, outputs=tuple(f"part {n} of {stem}" for n in range(len(results))))
         if any(node.outputs[len(results) :]):
             raise ModelError(f"node {node.name!r} has only {len(results)} outputs")
         self.values.update(pair for pair in zip(node.outputs, results, strict=False) if pair[0])

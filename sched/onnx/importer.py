@@ -24,8 +24,8 @@ from clsched.onnx.messages import (
 from clsched.onnx.older import BASE_OPSET, current_form
 from clsched.onnx.ordering import sorted_nodes
 from clsched.onnx.schemas import Schema, all_schemas, find_schema
-from clsched.onnx.tensors import TensorStore, numpy_dtype
-from clsched.ops.converter import BUILDERS, CONVERTERS, OnnxNode, import_converters
+from clsched.onnx.tensors import TensorStore
+from clsched.ops.converter import BUILDERS, CONVERTERS, OnnxNode, import_converters, numpy_dtype
 from clsched.ops.sequences import Identity
 from clsched.ops.staged import Held, Runner, Runs, Staged
 from clsched.ops.subgraph import UNTYPED, inline, needed_nodes

@@ -1,4 +1,4 @@
-"""Operators from before opset 11, restated as they are in it. Converters know no older form."""
+"""Operators from before opset 11, restated as they are in it."""
 
 from __future__ import annotations
 
@@ -8,11 +8,10 @@ from typing import Any
 import numpy as np
 from attrs import evolve, frozen
 
-from clsched.errors import ModelError
 from clsched.graph import Op, Value, constant
 from clsched.onnx.schemas import find_schema
 from clsched.ops.converter import OnnxNode
-from clsched.tensor import FLOAT32, INT64
+from clsched.tensor import INT64
 
 BASE_OPSET = 11
 OLDEST_OPSET = 7
@@ -23,7 +22,6 @@ _MOVED = {
     "Pad": (11, {"pads": INT64, "value": None}),
     "Slice": (10, {"starts": INT64, "ends": INT64, "axes": INT64}),
     "TopK": (10, {"k": INT64}),
-    "Upsample": (9, {"scales": FLOAT32}),
 }
 """Attributes that became inputs in some opset, with their dtypes. None is the first input's."""
 
@@ -38,16 +36,16 @@ def current_form(node: OnnxNode) -> Op | None:
         return None
     if opset < OLDEST_OPSET and find_schema(name, opset) != find_schema(name, OLDEST_OPSET):
         return None
+    if name in ("Resize", "Upsample"):  # Their converters know the older forms.
+        return node
     since, moved = _MOVED.get(name, (0, {}))
     moved = moved if opset < since else {}
-    resizes = name in ("Upsample", "Resize")
-    schema = find_schema("Resize" if resizes else name, BASE_OPSET)
+    schema = find_schema(name, BASE_OPSET)
     assert schema is not None
     kept = {key: item for key, item in node.attributes.items() if key not in moved}
     current = evolve(node, opset=BASE_OPSET, attributes={**schema.defaults, **kept})
-    op = _OldResize(evolve(current, op_type="Resize")) if resizes else current
     inputs = tuple((node.get(key), dtype) for key, dtype in moved.items())
-    return _WithInputs(op, inputs) if inputs else op
+    return _WithInputs(current, inputs) if inputs else current
 
 
 @frozen(eq=False)
@@ -62,21 +60,3 @@ class _WithInputs(Op):
                 for item, dtype in self.added
             ]
         return self.op.expand(*inputs, *added)
-
-
-@frozen(eq=False)
-class _OldResize(Op):
-    node: OnnxNode
-
-    def expand(self, *inputs: Value) -> Sequence[Value]:
-        source, scales = inputs
-        factors = scales.array()
-        shrinks = bool((factors < 1).any())
-        if shrinks and (factors > 1).any() and self.node["mode"] == "nearest":
-            raise ModelError("before opset 11, nearest Resize cannot both shrink and enlarge")
-        attributes = {
-            **self.node.attributes,
-            "coordinate_transformation_mode": "asymmetric",
-            "nearest_mode": "ceil" if shrinks else "floor",
-        }
-        return evolve(self.node, attributes=attributes).expand(source, None, scales)

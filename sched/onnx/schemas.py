@@ -60,7 +60,7 @@ def _frozen(item: Any) -> Any:
 
 @functools.cache
 def all_schemas() -> dict[str, list[Schema]]:
-    """By "Operator" or "domain::Operator", oldest first. Later versions that only add types are left out."""
+    """By "Operator" or "domain::Operator", oldest first, less versions that only add types."""
     table: dict[str, list[Schema]] = {}
     for line in (files(__package__) / "schemas.jsonl").read_text("utf-8").splitlines():
         name, since, inputs, outputs, attributes, defaults, required, function = json.loads(line)

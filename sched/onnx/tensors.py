@@ -12,29 +12,13 @@ from clsched.errors import ModelError
 from clsched.onnx.files import read_file
 from clsched.onnx.messages import SparseTensorProto, TensorProto
 from clsched.onnx.wire import integer_array
-from clsched.tensor import MAX_ELEMENTS, Array, DType
+from clsched.ops.converter import numpy_dtype
+from clsched.tensor import MAX_ELEMENTS, Array
 
-_NUMPY_TYPES = {1: "f4", 2: "u1", 3: "i1", 4: "u2", 5: "i2", 6: "i4", 7: "i8", 9: "?", 10: "f2"}
-_NUMPY_TYPES |= {11: "f8", 12: "u4", 13: "u8"}
-_REFUSED_TYPES = {8: "string", 14: "complex64", 15: "complex128"}
 _PACKED_PREFIXES = ("int2", "uint2", "int4", "uint4", "float4", "float6")
 _EXTERNAL = 1
 _COPIED_BYTES = 4096
 """Smaller tensors are copied out of the file, which aligns them."""
-
-
-def numpy_dtype(code: int) -> DType:
-    """The dtype for one of `TensorProto.DataType`."""
-    if code in _NUMPY_TYPES:
-        return np.dtype(_NUMPY_TYPES[code])
-    if code in _REFUSED_TYPES:
-        raise ModelError(f"{_REFUSED_TYPES[code]} tensors are not supported")
-    from onnx import helper
-
-    try:
-        return np.dtype(helper.tensor_dtype_to_np_dtype(code))
-    except KeyError:
-        raise ModelError(f"the element type {code} is unknown") from None
 
 
 class TensorStore:
