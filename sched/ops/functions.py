@@ -79,6 +79,11 @@ def _power(base: Array, exponent: Array) -> Any:
     return np.where((exponent < 0) & (np.abs(base) != 1), np.zeros_like(whole), whole)
 
 
+def _clip(x: Array, low: Array, high: Array) -> Any:
+    raised = np.where(x < low, low, x)
+    return np.where(raised > high, high, raised)
+
+
 def _erf(x: Array) -> Any:
     return np.vectorize(math.erf, otypes=[float])(x)
 
@@ -171,7 +176,7 @@ FUNCTIONS: dict[str, Function] = {
     "min": _numeric(2, np.minimum, _MIN),
     "clip": _numeric(
         3,
-        lambda x, low, high: np.minimum(np.maximum(x, low), high),
+        _clip,
         f"{_RAISED} > {{2}} ? {{2}} : {_RAISED}",
     ),
     "relu": _numeric(1, lambda x: np.maximum(x, 0), "{0} < ({T})0 ? ({T})0 : {0}"),

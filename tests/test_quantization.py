@@ -1,0 +1,69 @@
+"""Quantised operators are exact, also where float32 could not hold their sums."""
+
+import numpy as np
+import pytest
+from onnx_cases import KINDS, check_cases, together
+
+from support import assert_close, normal, onnxruntime_outputs, run
+
+PRECISIONS = pytest.mark.parametrize("precision", ["fp32", "fp16"])
+
+
+@PRECISIONS
+@KINDS
+def test_long_matrix_products_are_exact(rng, facts, precision):
+    a, b = rng.integers(200, 256, (2, 9, 1100), np.uint8), rng.integers(-128, -90, (1100, 33), "i1")
+    zeros = rng.integers(100, 128, 33, np.int8)
+    cases = [("MatMulInteger", ["a", b], {}), ("MatMulInteger", ["a", b, np.uint8(3), zeros], {})]
+    got = run(together(cases, {"a": a}), {"a": a}, facts=facts, precision=precision).values()
+    a, b = a.astype(np.int32), b.astype(np.int32)
+    for result, want in zip(got, [a @ b, (a - 3) @ (b - zeros)], strict=True):
+        assert_close(result, want)
+
+
+@PRECISIONS
+@pytest.mark.parametrize("groups", [1, 2, 96])
+def test_convolutions_are_exact(rng, groups, precision):
+    inputs = {"x": rng.integers(0, 256, (1, 96, 16, 16), np.uint8)}
+    weights = rng.integers(0, 256, (96, 96 // groups, 3, 3), np.uint8)
+    operands = ["x", weights, np.uint8(7), np.uint8(1)]
+    model = together([("ConvInteger", operands, {"pads": [1] * 4, "group": groups})], inputs)
+    assert_close(run(model, inputs, precision=precision), onnxruntime_outputs(model, inputs))
+
+
+def test_requantisation(rng):
+    inputs = {"x": rng.integers(0, 256, (2, 4, 6, 5), np.uint8)}
+    source, result = ["x", np.float32(0.02), np.uint8(120)], [np.float32(0.11), np.uint8(99)]
+    scales = rng.uniform(0.005, 0.02, 6).astype(np.float32)
+    filters = [rng.integers(-60, 60, (6, 4, 3, 3), np.int8), scales, np.zeros(6, np.int8)]
+    matrix = [rng.integers(-60, 60, (5, 6), np.int8), scales, np.zeros(6, np.int8)]
+    other = [rng.integers(0, 256, 5, np.uint8), np.float32(0.0313), np.uint8(7)]
+    cases = [
+        ("QLinearConv", [*source, *filters, *result, rng.integers(-999, 999, 6, np.int32)], {}),
+        ("QLinearMatMul", [*source, *matrix, *result], {}),
+        ("com.microsoft::QLinearAdd", [*source, *other, *result], {}),
+        ("com.microsoft::QLinearMul", [*source, *other, *result], {}),
+        ("com.microsoft::QLinearGlobalAveragePool", [*source, *result], {}),
+    ]
+    check_cases(cases, inputs)
+
+
+def test_ties_round_to_even_and_extremes_saturate():
+    x = np.float32([*np.arange(-300, 300) * 1.5, np.inf, -np.inf, 1e30])
+    want = np.clip(np.rint(x / 3) + 5, -128, 127).astype(np.int8)
+    check_cases([("QuantizeLinear", ["x", np.float32(3), np.int8(5)], {})], {"x": x}, want=[want])
+
+
+def test_a_last_block_may_be_short(rng):
+    scales, zeros = rng.uniform(0.1, 1, (3, 3, 2)).astype("f"), rng.integers(-9, 9, (3, 3, 2), "i1")
+    inputs = {"x": 9 * normal(rng, 3, 10, 2), "q": rng.integers(-128, 128, (3, 10, 2), np.int8)}
+    cases = [
+        (operator, [name, scales, zeros], {"axis": -2, "block_size": 4})
+        for operator, name in (("QuantizeLinear", "x"), ("DequantizeLinear", "q"))
+    ]
+    check_cases(cases, inputs)
+
+
+def test_dynamic_quantisation(rng):
+    inputs = {"x": normal(rng, 7, 33), "positive": abs(normal(rng, 5)), "zeros": np.zeros(4, "f")}
+    check_cases([("DynamicQuantizeLinear", [name], {}) for name in inputs], inputs, outputs=3)
