@@ -4,6 +4,7 @@ import pyopencl as cl
 
 from clsched.kernel import DeviceInfo
 
+_CLANG_PLATFORMS = ("Intel(R) OpenCL", "Portable Computing Language")
 _NVIDIA_LOCAL_KB = {80: 163, 90: 227}
 """A static `local` array can fill the SM's shared memory, although the driver reports 48 KB."""
 
@@ -30,6 +31,7 @@ def describe(device: cl.Device, *, portable: bool) -> DeviceInfo:
         cache_bytes=_cache_bytes(device),
         fp64="cl_khr_fp64" in extensions,
         image_texels=device.image_max_buffer_size if device.image_support else 0,
+        prefetch=cpu and device.platform.name in _CLANG_PLATFORMS,
         ptx=ptx,
         concurrent_writes=cpu or bool(ptx),
     )

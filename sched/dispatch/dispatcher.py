@@ -49,7 +49,9 @@ class Dispatcher:
         self.memory = device.part(Memory)
         self.depth = 2 if device.is_cpu else 4
         """Flights at once: enough to overlap staging, upload, compute and download."""
-        self.recorders: list[Callable[[Tenant, Sequence[Request], list[Span]], None]] = []
+        self.recorders: list[
+            Callable[[Dispatcher, Tenant, Sequence[Request], list[Span]], None]
+        ] = []
         self._slices = (20e-3, 2e-3) if device.is_cpu else (3e-3, 0.25e-3)
         self._lanes = Lanes(device)
         self._lock = threading.Lock()
@@ -161,7 +163,8 @@ class Dispatcher:
         tenant = flight.tenant
         tenant.flights += 1
         tenant.running += len(requests)
-        tenant.batches[len(requests)] += 1
+        if requests[0].counted:
+            tenant.batches[len(requests)] += 1
         self._clock = tenant.used
         tenant.used += binding.script.seconds
         return flight
@@ -295,7 +298,7 @@ class Dispatcher:
             if (wanted := flight.requests[0].spans) is not None:
                 wanted += spans
             for record in [*self.recorders]:
-                record(flight.tenant, flight.requests, spans)
+                record(self, flight.tenant, flight.requests, spans)
         following = self._retire(flight)
         for request, outputs in zip(flight.requests, results, strict=True):
             request.succeed(outputs)

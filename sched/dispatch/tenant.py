@@ -5,7 +5,7 @@ from __future__ import annotations
 import heapq
 import itertools
 from collections import Counter, OrderedDict
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Protocol
 
 from clsched.dispatch.outcome import Outcome
@@ -24,8 +24,8 @@ class Merger(Protocol):
     def limit(self, wanted: int) -> int:
         """How many rows can be joined now, given that so many are waiting."""
 
-    def bind(self, rows: int) -> Binding | None:
-        """A binding for so many rows, if there is one."""
+    def bind(self, rows: Sequence[int]) -> Binding | None:
+        """A binding for requests of so many rows each, if there is one."""
 
     def axis(self, output: str) -> int | None:
         """Where the rows are in an output. None if it is the same for every request."""
@@ -35,6 +35,7 @@ class Request(Outcome[dict[str, Any]]):
     __slots__ = (
         "binding",
         "chores",
+        "counted",
         "flight",
         "inputs",
         "merger",
@@ -56,6 +57,8 @@ class Request(Outcome[dict[str, Any]]):
         self.number = next(_numbers)
         self.merger: Merger | None = None
         self.rows = 1
+        self.counted = True
+        """False for those that the engine makes up, to warm up and to tune."""
         self.flight: Flight | None = None
         self.chores: list[Chore] = []
         self.spans: list[Span] | None = None
@@ -115,7 +118,7 @@ class Tenant:
                     break
                 rows += peer.rows
                 joined.append(peer)
-            if len(joined) > 1 and (merged := merger.bind(rows)):
+            if len(joined) > 1 and (merged := merger.bind([peer.rows for peer in joined])):
                 requests, binding = joined, merged
         for request in requests:
             self.remove(request)

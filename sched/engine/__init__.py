@@ -7,18 +7,24 @@ slow to import is imported while the engine opens, on a thread.
 from __future__ import annotations
 
 import operator
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager
+from functools import partial
 from typing import TYPE_CHECKING, Any, Self
 
 import anyio.to_thread
 
-from clsched.engine.settings import ModelSource, Settings
+from clsched.engine.settings import Kept, ModelSource, Settings
 from clsched.errors import EngineClosed
 
 if TYPE_CHECKING:
     from clsched.compiler.options import Precision
     from clsched.device import Device, DeviceChoice
+    from clsched.engine.explain import Explanation
     from clsched.engine.model import Model
+    from clsched.engine.stats import Stats
+    from clsched.engine.stream import Results, Source
+    from clsched.engine.trace import Trace
     from clsched.plan import Plan
     from clsched.queues.timeline import Span
     from clsched.tensor import TensorSpec
@@ -53,7 +59,7 @@ class Engine:
             portable,
             name,
             facts or {},
-            {} if choices is None else choices,
+            choices,
         )
         self._settings.check()
         self._model: Model | None = None
@@ -100,20 +106,71 @@ class Engine:
         inputs: Mapping[str, Any],
         *,
         priority: int = 0,
-        keep_on_device: Collection[str] | bool = False,
+        keep_on_device: Kept = False,
     ) -> dict[str, Any]:
         """The outputs by name: NumPy arrays, or pyopencl arrays for those in `keep_on_device`."""
         return await self._open.run(inputs, operator.index(priority), keep_on_device)
 
+    def stream(
+        self, source: Source, *, priority: int = 0, keep_on_device: Kept = False, in_flight: int = 8
+    ) -> AbstractAsyncContextManager[Results]:
+        """The outputs for each of the source's inputs, in order. Use it with `async with`.
+
+        At most `in_flight` items are taken from the source before their results are.
+        """
+        model = self._open
+        from clsched.engine.stream import Results
+
+        if in_flight < 1:
+            raise ValueError(f"in_flight must be a positive integer, not {in_flight!r}")
+        run = partial(self.run, priority=priority, keep_on_device=keep_on_device)
+        return Results(model, run, in_flight).fed(source)
+
+    async def warmup(
+        self,
+        inputs: Mapping[str, Any],
+        *,
+        tune: bool = True,
+        keep_on_device: Kept = False,
+        progress: Callable[[float], None] | None = None,
+    ) -> None:
+        """Compile and tune for these shapes, and for the batches that they can be joined into.
+
+        `progress` is told the share that is done, from 0 to 1.
+        """
+        model = self._open
+        from clsched.engine.warmup import warm_up
+
+        await warm_up(model, inputs, keep_on_device, tune, progress or (lambda share: None))
+
+    async def explain(self, inputs: Mapping[str, Any]) -> Explanation:
+        """How such a request runs, and whether it is batched."""
+        example = await self._open.example(inputs)
+        from clsched.engine.explain import explain
+
+        return await explain(*example)
+
     async def plan(self, inputs: Mapping[str, Any]) -> Plan:
-        """The plan that serves such inputs when they run alone."""
-        return (await self._open.binding(inputs)).script.plan
+        """The compiler's own plan for such a request. Its form may change between releases."""
+        runner, case, _ = await self._open.example(inputs)
+        return await runner.plan(case)
 
     async def profile(self, inputs: Mapping[str, Any]) -> list[Span]:
-        """Run one request, and time each of its steps."""
+        """Run one request, and time each of its steps. That slows it down."""
+        runner, case, arrays = await self._open.example(inputs)
         spans: list[Span] = []
-        await self._open.run(inputs, 0, False, spans)
+        await runner.execute(case, arrays, partial(runner.submit, 0, spans))
         return spans
+
+    def trace(self) -> Trace:
+        """Within `with engine.trace() as trace`, record all that runs on the engine's devices."""
+        dispatchers = [runner.dispatcher for runner in self._open.runners]
+        from clsched.engine.trace import Trace
+
+        return Trace(dispatchers)
+
+    def stats(self) -> Stats:
+        return self._open.stats()
 
     @property
     def _open(self) -> Model:
@@ -122,6 +179,7 @@ class Engine:
         return self._model
 
     def _load(self) -> Model:
+        from clsched.engine import explain, stream, trace, warmup  # noqa: F401
         from clsched.engine.model import Model
 
         return Model(self._source, self._settings)

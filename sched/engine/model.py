@@ -7,7 +7,7 @@ import os
 import threading
 import time
 from collections import Counter, deque
-from collections.abc import Collection, Mapping
+from collections.abc import Iterable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -18,17 +18,17 @@ from clsched import log, onnx
 from clsched.compiler import Options
 from clsched.device import Device, describe, open_device
 from clsched.dispatch.outcome import offload
+from clsched.engine.batching import Batcher
 from clsched.engine.inputs import converted, is_clean, is_on_device, is_quick, listed, named
 from clsched.engine.plans import Case, Plans, shapes_of
 from clsched.engine.runner import Runner
-from clsched.engine.settings import ModelSource, Settings
-from clsched.errors import EngineClosed, InputError, ModelError, Overloaded
+from clsched.engine.settings import Kept, ModelSource, Settings
+from clsched.engine.stats import QUANTILES, Stats
+from clsched.errors import EngineClosed, InputError, Overloaded
 from clsched.graph import Graph
-from clsched.queues import Binding
-from clsched.queues.timeline import Span
+from clsched.tune import Store
 
 _LATENCIES = 4096
-_NOTHING: frozenset[str] = frozenset()
 
 
 class Model:
@@ -41,28 +41,23 @@ class Model:
         stem = Path(source).stem if isinstance(source, str | os.PathLike) else self.graph.name
         self.name = settings.name or stem
         self.runners = [self._runner(device) for device in devices]
-        self.counts = Counter[str]()
-        self.latencies: deque[float] = deque(maxlen=_LATENCIES)
+        self._counts = Counter[str]()
+        self._latencies: deque[float] = deque(maxlen=_LATENCIES)
         self._lock = threading.Lock()
         self._numbers = itertools.count()
         names, seconds = [device.name for device in devices], time.perf_counter() - start
         log.log("info", "loaded", model=self.name, devices=names, seconds=seconds)
 
-    async def run(
-        self,
-        inputs: Mapping[str, Any],
-        priority: int,
-        keep: Collection[str] | bool,
-        spans: list[Span] | None = None,
-    ) -> dict[str, Any]:
+    async def run(self, inputs: Mapping[str, Any], priority: int, keep: Kept) -> dict[str, Any]:
         start, ending, runner = time.perf_counter(), "cancelled", None
         try:
             arrays = named(self.graph.inputs, inputs)
-            clean = all(map(is_clean, self.graph.inputs, arrays.values()))
-            runner = self._admit(None if clean else arrays)
-            brought = _NOTHING if clean else await self.convert(arrays, runner.device)
-            kept = self._kept(keep) if keep else _NOTHING
-            outputs = await runner.run(arrays, priority, brought, kept, spans)
+            runner = self._admit(arrays)
+            if keep or not all(map(is_clean, self.graph.inputs, arrays.values())):
+                case = await self.case(arrays, runner.device, keep)
+            else:
+                case = Case(self.graph, shapes_of(arrays))
+            outputs = await runner.run(case, arrays, priority)
             ending = "completed"
             return outputs
         except Exception as error:
@@ -71,22 +66,53 @@ class Model:
         finally:
             self._record(runner, ending, time.perf_counter() - start)
 
-    async def binding(self, inputs: Mapping[str, Any]) -> Binding:
-        runner, arrays = self.runners[0], named(self.graph.inputs, inputs)
-        brought = await self.convert(arrays, runner.device)
-        found = await runner.bind(Case(self.graph, shapes_of(arrays), brought))
-        if not isinstance(found, Binding):
-            raise ModelError(f"{self.name!r} has no single plan: its shapes depend on its data")
-        return found
-
-    async def convert(self, arrays: dict[str, Any], device: Device) -> frozenset[str]:
-        """Make the inputs clean in place. Returns the names of those that are on the device."""
+    async def case(self, arrays: dict[str, Any], device: Device, keep: Kept = False) -> Case:
+        """Make the inputs clean in place, and say what plan they need."""
+        device.check()
         for spec in self.graph.inputs:
             if not is_clean(spec, value := arrays[spec.name]):
                 convert = partial(converted, spec, value, device)
                 quick = is_quick(value)
                 arrays[spec.name] = convert() if quick else await offload(device.workers, convert)
-        return frozenset(name for name, array in arrays.items() if is_on_device(array))
+        brought = frozenset(name for name, array in arrays.items() if is_on_device(array))
+        return Case(self.graph, shapes_of(arrays), brought, self._kept(keep))
+
+    async def example(self, inputs: Mapping[str, Any]) -> tuple[Runner, Case, dict[str, Any]]:
+        """Inputs that stand for others, on the first device that can take them."""
+        arrays = named(self.graph.inputs, inputs)
+        runner = self.runners_for(arrays.values())[0]
+        return runner, await self.case(arrays, runner.device), arrays
+
+    def runners_for(self, inputs: Iterable[object]) -> list[Runner]:
+        """Those on whose device the inputs are, if any is on one."""
+        contexts = [getattr(value, "context", None) for value in inputs if is_on_device(value)]
+        return [r for r in self.runners if r.device.context in contexts] or self.runners
+
+    def stats(self) -> Stats:
+        runners = self.runners
+        if runners[0].device.forked:
+            runners[0].device.check()
+        with self._lock:
+            counts, latencies = self._counts.copy(), sorted(self._latencies)
+        batches, memory = Counter[int](), Counter[str]()
+        for runner in runners:
+            batches.update(dict(runner.tenant.batches))
+            memory.update(runner.plans.memory.usage())
+        return Stats(
+            completed=counts["completed"],
+            failed=counts["failed"],
+            cancelled=counts["cancelled"],
+            refused=counts["refused"],
+            waiting=self._waiting(),
+            running=sum(runner.tenant.running for runner in runners),
+            batches=dict(sorted(batches.items())),
+            latency={q: latencies[int(q * len(latencies))] for q in QUANTILES if latencies},
+            plans=sum(len(runner.plans) for runner in runners),
+            compiled=sum(runner.plans.compiled for runner in runners),
+            tuned=sum(runner.tuned for runner in runners),
+            programs_built=sum(runner.device.programs.built for runner in runners),
+            memory=dict(memory),
+        )
 
     async def close(self) -> None:
         """Everything is set in motion before the first wait, so cancelling this leaks nothing."""
@@ -102,37 +128,38 @@ class Model:
     def _runner(self, device: Device) -> Runner:
         settings = self.settings
         info = evolve(describe(device.cl_device, portable=settings.portable), **settings.facts)
-        options = Options(settings.precision, settings.queues, settings.choices)
-        return Runner(self.graph, Plans(self.name, device, info, options))
+        store = Store(device, info, settings.precision) if settings.choices is None else None
+        choices = store.read() if store else settings.choices
+        assert choices is not None
+        plans = Plans(
+            self.name, device, info, Options(settings.precision, settings.queues, choices)
+        )
+        return Runner(plans, Batcher(self.graph, plans, settings.max_batch), store)
 
-    def _admit(self, inputs: Mapping[str, Any] | None) -> Runner:
-        """The least loaded runner, among those on whose device the inputs are."""
-        runners = self.runners
-        if len(runners) > 1:
-            contexts = [value.context for value in (inputs or {}).values() if is_on_device(value)]
-            runners = [r for r in runners if r.device.context in contexts] or runners
-            runners = sorted(runners, key=lambda r: (bool(r.device.failure), r.load))
-        runner = runners[0]
+    def _admit(self, inputs: Mapping[str, Any]) -> Runner:
+        runner = self.runners[0]
+        if len(self.runners) > 1:
+            able = self.runners_for(inputs.values())
+            runner = min(able, key=lambda runner: (bool(runner.device.failure), runner.load))
         runner.device.check()
         with self._lock:
-            if runner.load >= self.settings.max_waiting and (
-                self.waiting() >= self.settings.max_waiting
-            ):
+            limit = self.settings.max_waiting
+            if (runner.load >= limit or len(self.runners) > 1) and self._waiting() >= limit:
                 raise Overloaded(
-                    f"{self.waiting()} requests are already waiting for {self.name!r}. "
+                    f"{limit} requests are already waiting for {self.name!r}. "
                     "Try again later, or raise max_waiting"
                 )
             runner.load += 1
         return runner
 
-    def waiting(self) -> int:
+    def _waiting(self) -> int:
         return sum(max(0, runner.load - runner.tenant.running) for runner in self.runners)
 
-    def _kept(self, keep: Collection[str] | bool) -> frozenset[str]:
+    def _kept(self, keep: Kept) -> frozenset[str]:
         outputs = [spec.name for spec in self.graph.outputs]
-        kept = frozenset(
-            outputs if isinstance(keep, bool) else [keep] if isinstance(keep, str) else keep
-        )
+        if isinstance(keep, bool):
+            return frozenset(outputs if keep else ())
+        kept = frozenset([keep] if isinstance(keep, str) else keep)
         if unknown := kept.difference(outputs):
             raise InputError(f"unknown output {listed(unknown)}. The model has {listed(outputs)}")
         return kept
@@ -141,11 +168,11 @@ class Model:
         if self.runners[0].device.forked:
             return
         with self._lock:
-            self.counts[ending] += 1
+            self._counts[ending] += 1
             if runner:
                 runner.load -= 1
             if ending == "completed":
-                self.latencies.append(seconds)
+                self._latencies.append(seconds)
         if log.enabled():
             number = next(self._numbers)
             log.log("debug", f"request {ending}", model=self.name, request=number, seconds=seconds)

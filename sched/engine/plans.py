@@ -8,7 +8,7 @@ import threading
 import time
 from collections import OrderedDict
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 from attrs import evolve
 
@@ -22,6 +22,8 @@ from clsched.kernel import DeviceInfo
 from clsched.log import log
 from clsched.queues import Binding, Memory, Script
 
+Shapes: TypeAlias = tuple[tuple[int, ...], ...]
+
 MAX_PLANS = 64
 _MAX_BINDINGS = 256
 
@@ -30,12 +32,12 @@ class Case(NamedTuple):
     """What a request needs a binding for."""
 
     graph: Graph
-    shapes: tuple[tuple[int, ...], ...]
+    shapes: Shapes
     device_inputs: frozenset[str] = frozenset()
     device_outputs: frozenset[str] = frozenset()
 
 
-def shapes_of(arrays: Mapping[str, Any]) -> tuple[tuple[int, ...], ...]:
+def shapes_of(arrays: Mapping[str, Any]) -> Shapes:
     return tuple([array.shape for array in arrays.values()])
 
 
@@ -60,8 +62,11 @@ class Plans:
     def __len__(self) -> int:
         return len(self._scripts)
 
-    def find(self, case: Case) -> Binding | None:
-        """A binding, if that takes no compiling. Raises `InputError` for unfit shapes."""
+    def find(self, case: Case, like: Case | None = None) -> Binding | None:
+        """A binding, if that takes no compiling. Raises `InputError` for unfit shapes.
+
+        With `like`, a plan of that case's size class is used, if it is right for these shapes too.
+        """
         if binding := self._bindings.get(case):
             with contextlib.suppress(KeyError):  # Another thread has just evicted it.
                 self._scripts.move_to_end(binding.script)
@@ -69,9 +74,10 @@ class Plans:
         for spec, shape in zip(case.graph.inputs, case.shapes, strict=True):
             check_shape(spec, shape)
         key, values = _class_of(case)
-        for script in [*self._classes.get(key, ())]:
+        for script in [*self._classes.get(_class_of(like)[0] if like else key, ())]:
             if binding := self.bind(script, values):
-                self._remember(case, binding)
+                if not like:
+                    self._remember(case, binding)
                 return binding
         return None
 

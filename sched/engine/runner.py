@@ -3,54 +3,71 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Generator, Mapping
+from collections.abc import Awaitable, Callable, Generator, Mapping
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
+from clsched.compiler.split import Split
+from clsched.device import Device
 from clsched.dispatch import Dispatcher, Request, Tenant
 from clsched.dispatch.outcome import offload
+from clsched.engine.batching import Batcher
 from clsched.engine.plans import Case, Plans, shapes_of
+from clsched.errors import ModelError
 from clsched.graph import Graph, Undecided
+from clsched.plan import Plan
 from clsched.queues import Binding
 from clsched.queues.timeline import Span
 from clsched.tensor import Array
+from clsched.tune import Store
 
-if TYPE_CHECKING:
-    from clsched.compiler.split import Split
-
-_NOTHING: frozenset[str] = frozenset()
-_Stages = Generator[tuple[Graph, dict[str, Array]], dict[str, Array], dict[str, Array]]
+Submit: TypeAlias = Callable[[Case, Binding, Mapping[str, Any]], Awaitable[dict[str, Any]]]
+"""Runs one plan on some inputs."""
+_Stages: TypeAlias = Generator[tuple[Graph, dict[str, Array]], dict[str, Array], dict[str, Array]]
 
 
 class Runner:
-    def __init__(self, graph: Graph, plans: Plans) -> None:
-        self.graph = graph
+    def __init__(self, plans: Plans, batcher: Batcher, store: Store | None) -> None:
         self.plans = plans
+        self.batcher = batcher
+        self.store = store
         self.device = plans.device
         self.dispatcher = self.device.part(Dispatcher)
         self.tenant = Tenant(plans.name)
         self.load = 0
         """Requests that have not ended."""
-        self._splits = weakref.WeakKeyDictionary[Graph, "Split"]()
+        self.tuned = 0
+        self._splits = weakref.WeakKeyDictionary[Graph, Split]()
 
-    async def run(
-        self,
-        inputs: dict[str, Any],
-        priority: int,
-        device_inputs: frozenset[str] = _NOTHING,
-        device_outputs: frozenset[str] = _NOTHING,
-        spans: list[Span] | None = None,
-    ) -> dict[str, Any]:
-        """`inputs` are clean, and in the graph's order. Each step's time is added to `spans`."""
-        case = Case(self.graph, shapes_of(inputs), device_inputs, device_outputs)
+    async def run(self, case: Case, inputs: Mapping[str, Any], priority: int) -> dict[str, Any]:
+        """`inputs` are clean, and in the graph's order."""
         binding = self.plans.find(case) or await self.bind(case)
-        if not isinstance(binding, Binding):
-            return await self._run_split(binding, inputs, priority, case, spans)
+        if isinstance(binding, Split):
+            return await self.execute(case, inputs, partial(self.submit, priority, None))
+        request = Request(self.tenant, binding, inputs, priority)
+        if not (case.device_inputs or case.device_outputs):
+            self.batcher.seat(request, case.shapes)
+        return await self.dispatcher.run(request)
+
+    async def submit(
+        self,
+        priority: int,
+        spans: list[Span] | None,
+        case: Case,
+        binding: Binding,
+        inputs: Mapping[str, Any],
+    ) -> dict[str, Any]:
+        """Run one plan for one request alone, adding its steps' times to `spans`."""
         request = Request(self.tenant, binding, inputs, priority)
         request.spans = spans
         return await self.dispatcher.run(request)
+
+    async def plan(self, case: Case) -> Plan:
+        if isinstance(found := await self.bind(case), Split):
+            raise ModelError("the model has no single plan, since its shapes depend on its data")
+        return found.script.plan
 
     async def bind(self, case: Case) -> Binding | Split:
         if split := self._splits.get(case.graph):
@@ -58,44 +75,32 @@ class Runner:
         try:
             return self.plans.find(case) or await self.plans.get(case)
         except Undecided as undecided:
-            from clsched.compiler.split import Split
-
             split = await offload(self.device.workers, partial(Split, case.graph, undecided))
             return self._splits.setdefault(case.graph, split)
 
-    async def _run_split(
-        self,
-        split: Split,
-        inputs: Mapping[str, Any],
-        priority: int,
-        case: Case,
-        spans: list[Span] | None,
+    async def execute(
+        self, case: Case, inputs: Mapping[str, Any], submit: Submit
     ) -> dict[str, Any]:
-        """Run a graph whose shapes depend on its data as a series of smaller ones."""
-        workers = self.device.workers
+        """Submit the graph's plan, or each of a series if its shapes depend on its data."""
+        found, workers = await self.bind(case), self.device.workers
+        if isinstance(found, Binding):
+            return await submit(case, found, inputs)
         if case.device_inputs:
-            inputs = await offload(workers, partial(self._fetched, inputs))
-        stack: list[_Stages] = [split.run(dict(inputs))]
-        outputs: Any = None
+            inputs = await offload(workers, partial(fetched, inputs, self.device))
+        stack: list[_Stages] = [found.run(dict(inputs))]
+        arrays: Any = None
         while stack:
-            graph, outputs = await offload(workers, partial(_resume, stack[-1], outputs))
+            graph, arrays = await offload(workers, partial(_resume, stack[-1], arrays))
             if graph is None:
                 stack.pop()
                 continue
-            arrays = {s.name: np.asarray(outputs[s.name], s.dtype, "C") for s in graph.inputs}
-            part = await self.bind(Case(graph, shapes_of(arrays)))
-            if not isinstance(part, Binding):
-                stack.append(part.run(arrays))
-                outputs = None
+            part = Case(graph, shapes_of(arrays))
+            if isinstance(found := await self.bind(part), Binding):
+                arrays = await submit(part, found, arrays)
             else:
-                request = Request(self.tenant, part, arrays, priority)
-                request.spans = spans
-                outputs = await self.dispatcher.run(request)
-        return await offload(workers, partial(self._delivered, outputs, case.device_outputs))
-
-    def _fetched(self, inputs: Mapping[str, Any]) -> dict[str, Array]:
-        queue = self.device.queue
-        return {n: a if isinstance(a, np.ndarray) else a.get(queue) for n, a in inputs.items()}
+                stack.append(found.run(arrays))
+                arrays = None
+        return await offload(workers, partial(self._delivered, arrays, case.device_outputs))
 
     def _delivered(self, outputs: Mapping[str, Array], kept: frozenset[str]) -> dict[str, Any]:
         """Copies, since a split may hand back its inputs and constants."""
@@ -107,9 +112,17 @@ class Runner:
         return results
 
 
+def fetched(arrays: Mapping[str, Any], device: Device) -> dict[str, Array]:
+    """The arrays on the host. Blocks."""
+    return {n: a if isinstance(a, np.ndarray) else a.get(device.queue) for n, a in arrays.items()}
+
+
 def _resume(stages: _Stages, outputs: Any) -> tuple[Graph | None, dict[str, Array]]:
     """The next graph with its inputs, or else the final outputs."""
     try:
-        return stages.send(outputs)
+        graph, inputs = stages.send(outputs)
     except StopIteration as stop:
         return None, stop.value
+    return graph, {
+        spec.name: np.asarray(inputs[spec.name], spec.dtype, "C") for spec in graph.inputs
+    }

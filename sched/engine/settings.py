@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 if TYPE_CHECKING:
@@ -12,6 +12,8 @@ if TYPE_CHECKING:
     from clsched.graph import Graph
 
 ModelSource: TypeAlias = "str | os.PathLike[str] | bytes | Graph"
+Kept: TypeAlias = Collection[str] | bool
+"""The outputs that stay on the device: by name, or all or none."""
 
 MAX_QUEUES = 64
 
@@ -25,7 +27,7 @@ class Settings(NamedTuple):
     portable: bool
     name: str | None
     facts: Mapping[str, Any]
-    choices: Mapping[str, str]
+    choices: Mapping[str, str] | None
 
     def check(self) -> None:
         if self.precision not in ("fp32", "fp16"):
