@@ -381,7 +381,8 @@ async def _do_chores(request: Request) -> None:
 
 async def _do_chore(chore: Chore) -> None:
     try:
-        result = await anyio.to_thread.run_sync(chore.call, abandon_on_cancel=True)
+        # In a list, since trio takes a coroutine from a thread for a mistake.
+        (result,) = await anyio.to_thread.run_sync(lambda: [chore.call()], abandon_on_cancel=True)
         if inspect.isawaitable(result):
             result = await result
     except Exception as error:

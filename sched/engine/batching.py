@@ -1,4 +1,4 @@
-"""Joins concurrent requests. Proofs and plans are made in the background, so none waits for them."""
+"""Joins concurrent requests. None waits for a proof or a plan: those come in the background."""
 
 from __future__ import annotations
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import os
 import threading
@@ -16,7 +17,7 @@ from attrs import evolve
 
 from clsched import log, onnx
 from clsched.compiler import Options
-from clsched.device import Device, describe, open_device
+from clsched.device import Device, DeviceChoice, describe, open_device
 from clsched.dispatch.outcome import offload
 from clsched.engine.batching import Batcher
 from clsched.engine.inputs import converted, is_clean, is_on_device, is_quick, listed, named
@@ -24,7 +25,7 @@ from clsched.engine.plans import Case, Plans, shapes_of
 from clsched.engine.runner import Runner
 from clsched.engine.settings import Kept, ModelSource, Settings
 from clsched.engine.stats import QUANTILES, Stats
-from clsched.errors import EngineClosed, InputError, Overloaded
+from clsched.errors import DeviceError, EngineClosed, InputError, Overloaded
 from clsched.graph import Graph
 from clsched.tune import Store
 
@@ -36,8 +37,11 @@ class Model:
         """Blocks."""
         start = time.perf_counter()
         self.settings = settings
-        devices = list(dict.fromkeys(map(open_device, settings.devices)))
+        opener = threading.Thread(target=_open_early, args=[settings.devices], daemon=False)
+        opener.start()
         self.graph = source if isinstance(source, Graph) else onnx.load(source)
+        opener.join()
+        devices = list(dict.fromkeys(map(open_device, settings.devices)))
         stem = Path(source).stem if isinstance(source, str | os.PathLike) else self.graph.name
         self.name = settings.name or stem
         self.runners = [self._runner(device) for device in devices]
@@ -176,3 +180,10 @@ class Model:
         if log.enabled():
             number = next(self._numbers)
             log.log("debug", f"request {ending}", model=self.name, request=number, seconds=seconds)
+
+
+def _open_early(choices: Iterable[DeviceChoice]) -> None:
+    """Drivers start while the model is read. Opening a device again reports any error."""
+    with contextlib.suppress(DeviceError):
+        for choice in choices:
+            open_device(choice)

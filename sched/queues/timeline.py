@@ -50,9 +50,11 @@ def spans_of(replay: Replay) -> list[Span]:
     """One span for each step. That of a large upload includes the staging that it overlaps."""
     events, moments = replay.slot.events, cl.profiling_info
     # A command is stamped as queued just after the host read its own clock, never before.
+    # Intel's runtime gives markers no such stamp.
     lags = (
-        api.timestamp(events[index], moments.QUEUED) - time
-        for index, time in replay.enqueue_times.items()
+        (api.timestamp(events[n], moments.QUEUED) or api.timestamp(events[n], moments.SUBMIT))
+        - time
+        for n, time in replay.enqueue_times.items()
     )
     lag = min(lags, default=0.0)
     spans = []
