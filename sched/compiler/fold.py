@@ -1,4 +1,4 @@
-"""Folds what is known before a request: shape arithmetic, repeated work and BatchNorm.
+"""Folds what is known before a request: shape arithmetic, identities, repeated work and BatchNorm.
 
 Constants need no pass: `Primitive.expand` marks them, and they are computed when the device
 first asks for them.
@@ -6,13 +6,22 @@ first asks for them.
 
 from collections.abc import Mapping
 
+from clsched.compiler.matching import either_way, operands, scalar
 from clsched.compiler.rewrite import rewrite
 from clsched.graph import Call, Value, constant
+from clsched.ops.affine import affine
 from clsched.ops.counting import from_extents
 from clsched.ops.elementwise import Elementwise
+from clsched.ops.views import Expand
 
 
 def fold(outputs: Mapping[str, Value]) -> dict[str, Value]:
+    for rule in (_shape_arithmetic, _identities):
+        outputs = rewrite(outputs, rule)
+    return rewrite(without_repeats(outputs), _channel_scaling)
+
+
+def without_repeats(outputs: Mapping[str, Value]) -> dict[str, Value]:
     seen: dict[object, Value] = {}
 
     def repeated(call: Call, _: Mapping[Value, int]) -> Value | None:
@@ -22,9 +31,22 @@ def fold(outputs: Mapping[str, Value]) -> dict[str, Value]:
         first = seen.setdefault(key, call.outputs[0])
         return None if first is call.outputs[0] else first
 
-    for rule in (_shape_arithmetic, repeated, _channel_scaling):
-        outputs = rewrite(outputs, rule)
-    return dict(outputs)
+    return rewrite(outputs, repeated)
+
+
+def _identities(call: Call, _: Mapping[Value, int]) -> Value | None:
+    """Drop what exporters leave behind: x * 1, x and true, and a test that positions are >= 0."""
+    value = call.outputs[0]
+    for x, other in (*either_way(value, "mul"), *either_way(value, "and")):
+        while other.call and isinstance(other.call.op, Expand):
+            other = other.call.inputs[0]
+        if scalar(other) == 1:
+            return Expand(value.shape)(x)
+    pair = operands(value, "less_equal")
+    found = affine(pair[1]) if pair and scalar(pair[0]) == 0 else None
+    if found and all(isinstance(n, int) and n >= 0 for n in (found.start, *found.steps)):
+        return Expand(value.shape)(constant(True))
+    return None
 
 
 def _shape_arithmetic(call: Call, _: Mapping[Value, int]) -> Value | None:

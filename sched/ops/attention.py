@@ -13,10 +13,11 @@ from clsched.errors import ModelError, ShapeError
 from clsched.extent import Extent, same
 from clsched.graph import AxisMap, Call, Primitive, Value, constant
 from clsched.ops.attending import Attending, Mask, Zeroed, lower_attention
+from clsched.ops.elementwise import apply
 from clsched.ops.softmax import Softmax
-from clsched.ops.views import Expand, Reshape, as_tuple, broadcast_axes
+from clsched.ops.views import Expand, Reshape, Take, as_tuple, broadcast_axes
 from clsched.site import Site
-from clsched.tensor import BOOL, FLOAT64, Array, TensorType, View, broadcast_shapes
+from clsched.tensor import FLOAT64, Array, DType, TensorType, View, broadcast_shapes
 
 MAX_DEPTH = 1024
 """A query and its result stay in a work-item's private memory."""
@@ -27,7 +28,7 @@ class Attention(Primitive):
     """softmax(scale * q @ k.T) @ v on (..., heads, length, depth), as one kernel.
 
     k and v may have fewer heads, each serving a group of q's. Further inputs are masks, which
-    broadcast to the scores and apply in turn: a float one is added, and where a bool one is false
+    broadcast to the scores and apply in turn: a float one is added, and where any other is zero
     the score becomes the next of `fills`, or -inf. `scale` defaults to 1 / sqrt(depth).
 
     If `causal` is set, query i sees the keys up to i + causal. A row of -inf gives NaN, as the
@@ -63,9 +64,9 @@ class Attention(Primitive):
 
     def infer(self, *inputs: TensorType) -> Sequence[TensorType]:
         q, k, v, *masks = inputs
-        if computed_dtype(q.dtype).kind != "f" or any(
-            kind.dtype != q.dtype for kind in (k, v, *(m for m in masks if m.dtype != BOOL))
-        ):
+        wide = computed_dtype(q.dtype)
+        added = {computed_dtype(mask.dtype) for mask in masks if _is_added(mask.dtype)}
+        if wide.kind != "f" or {k.dtype, v.dtype} != {q.dtype} or added - {wide}:
             dtypes = ", ".join(str(kind.dtype) for kind in inputs)
             raise ModelError(f"Attention is not defined for {dtypes}")
         if min(q.rank, k.rank, v.rank) < 2 or (k.shape[-2:] != (v.shape[-2], q.shape[-1])):
@@ -83,9 +84,9 @@ class Attention(Primitive):
     def _scale(self, depth: Extent) -> float:
         return 1 / math.sqrt(int(depth)) if self.scale is None else self.scale
 
-    def _fills(self, dtypes: Sequence[np.dtype[np.generic]]) -> list[float | None]:
+    def _fills(self, dtypes: Sequence[DType]) -> list[float | None]:
         given = iter(self.fills)
-        return [next(given, -math.inf) if dtype == BOOL else None for dtype in dtypes]
+        return [None if _is_added(dtype) else next(given, -math.inf) for dtype in dtypes]
 
     def reference(self, *inputs: Array) -> Sequence[Array]:
         q, k, v, *masks = inputs
@@ -139,3 +140,14 @@ class Attention(Primitive):
             site.half,
         )
         lower_attention(problem, site)
+
+
+def _is_added(mask: DType) -> bool:
+    return computed_dtype(mask).kind == "f"
+
+
+def rotated(x: Value, cos: Value, sin: Value, axis: int) -> Value:
+    """Turn the pairs that lie along `axis`, the last or the one before, in one kernel."""
+    partners = Take(x.rank + axis, 1, 2, -1)(x)
+    signs = constant([-1, 1] if axis == -1 else [[-1], [1]], x.dtype)
+    return apply("add", apply("mul", x, cos), apply("mul", apply("mul", partners, signs), sin))

@@ -9,7 +9,7 @@ from clsched.ctype import computed_dtype
 from clsched.errors import ModelError, ShapeError
 from clsched.extent import Extent
 from clsched.graph import Value, constant
-from clsched.ops.attention import Attention
+from clsched.ops.attention import Attention, rotated
 from clsched.ops.converter import OnnxNode, converts
 from clsched.ops.counting import Count, from_extents
 from clsched.ops.elementwise import Cast, apply
@@ -133,20 +133,17 @@ def _rotary_embedding(
     x = _split_heads(source, node.get("num_heads"))
     *outer, depth = x.shape
     half = (node.get("rotary_embedding_dim") or depth) // 2
-    # Each pair lies along `axis`, so the partner of an element is that axis reversed.
-    axis, pairs = (4, (half, 2)) if node.get("interleaved") else (3, (2, half))
+    axis, pairs = (-1, (half, 2)) if node.get("interleaved") else (-2, (2, half))
 
     def angles(table: Value) -> Value:
         table = table if positions is None else Gather()(table, positions)
         if table.rank != 3 or table.shape[2] != half:
             raise ShapeError(f"the angles {table.shape} do not suit {half} pairs")
-        spread = (half, 1) if axis == 4 else (1, half)
+        spread = (half, 1) if axis == -1 else (1, half)
         return Reshape((table.shape[0], 1, table.shape[1], *spread))(table)
 
     paired = Reshape((*outer, *pairs))(Take(3, 0, 2 * half)(x))
-    signs = constant([-1, 1] if axis == 4 else [[-1], [1]], x.dtype)
-    turned = apply("mul", apply("mul", Take(axis, 1, 2, -1)(paired), signs), angles(sin))
-    result = Reshape((*outer, 2 * half))(apply("add", apply("mul", paired, angles(cos)), turned))
+    result = Reshape((*outer, 2 * half))(rotated(paired, angles(cos), angles(sin), axis))
     if depth != 2 * half:
         result = Concat(3)(result, Take(3, 2 * half, depth - 2 * half)(x))
     return _merge_heads(result, source)

@@ -12,9 +12,9 @@ from clsched.errors import ModelError, ShapeError
 from clsched.extent import Extent, product, same, same_shape
 from clsched.graph import AxisMap, Call, Op, Primitive, Value
 from clsched.ops.addressing import Addressing, Groups
+from clsched.ops.affine import affine
 from clsched.ops.index_launches import clear, gather_launch, scatter_launch
 from clsched.ops.indices import Positions, positions, require_indices
-from clsched.ops.progression import progression
 from clsched.ops.views import Expand, Reshape, as_tuple
 from clsched.site import Site
 from clsched.tensor import Array, Shape, TensorType, normal_axis
@@ -179,8 +179,8 @@ class Gather(Op):
         source, indices = inputs
         require_indices(indices.type)
         axis = normal_axis(self.axis, source.rank)
-        if (found := progression(indices)) and (taken := found.take(source, axis)):
+        if (found := affine(indices)) and (taken := found.take(indices.shape, source, axis)):
             before, after = source.shape[:axis], source.shape[axis + 1 :]
-            spread = Reshape((*before, *found.shape, *after))(taken)
+            spread = Reshape((*before, *found.varying(indices.shape), *after))(taken)
             return Expand((*before, *indices.shape, *after)).expand(spread)
         return LoopGather.along(axis, source.shape, indices.shape).expand(source, indices)

@@ -10,10 +10,10 @@ from attrs import evolve, field, frozen
 from clsched.errors import ModelError, ShapeError
 from clsched.extent import product, same, typical
 from clsched.graph import AxisMap, Call, Primitive, Value
+from clsched.ops.affine import affine
 from clsched.ops.functions import FUNCTIONS
 from clsched.ops.index_launches import clear, gather_launch, scatter_launch
 from clsched.ops.indices import Positions, positions, require_indices, wrapped
-from clsched.ops.progression import progression
 from clsched.ops.views import Expand, Reshape, Take, Transpose, as_tuple, broadcast_axes
 from clsched.site import Site
 from clsched.tensor import BOOL, INT32, Array, Shape, TensorType, View, broadcast_shapes
@@ -87,14 +87,14 @@ class GatherAt(_Indexed):
             return None
         places = list(self.places)
         for axis, index in zip(self.indexed_axes, indices, strict=True):
-            found = progression(index)
+            found = affine(index)
             if found is None:
                 return None
             lead = len(self.shape) - index.rank
-            varying = [n for n, extent in enumerate(found.shape, lead) if not same(extent, 1)]
+            varying = [n for n, step in enumerate(found.steps, lead) if not same(step, 0)]
             if len(varying) > 1 or set(varying) & set(places):
                 return None
-            taken = found.take(source, axis)
+            taken = found.take(index.shape, source, axis)
             if taken is None:
                 return None
             source, places[axis] = taken, varying[0] if varying else None

@@ -21,7 +21,7 @@ Zeroed: TypeAlias = Literal["masked", "nan"] | None
 
 @frozen
 class Mask:
-    """(*batches, queries, keys): added to the scores or, with a `fill`, true where they stay."""
+    """(*batches, queries, keys): added to the scores or, with a `fill`, nonzero where they stay."""
 
     view: View
     fill: float | None = None
@@ -107,13 +107,12 @@ class Attending:
             text = f"({dot}) * {literal(self.scale)}"
             for access, mask in masks:
                 shared = same(mask.view.strides[-2], 0)
-                cells = ", ".join(
-                    access.load(batch, i, key) for i in queries[: 1 if shared else None]
-                )
+                cells = [access.load(batch, i, key) for i in (queries[:1] if shared else queries)]
                 if mask.fill is None:
-                    text = f"({text}) + ({kind})({cells})"
+                    text = f"({text}) + ({kind})({', '.join(cells)})"
                 else:
-                    text = f"(int{lanes})({cells}) != 0 ? ({text}) : ({kind}){literal(mask.fill)}"
+                    kept = ", ".join(f"(int)({cell} != 0)" for cell in cells)
+                    text = f"(int{lanes})({kept}) != 0 ? ({text}) : ({kind}){literal(mask.fill)}"
             if self.causal is not None:
                 seen = f"(int{lanes})({', '.join(queries)}) + {code.number(self.causal)}"
                 text = f"({key}) <= {seen} ? ({text}) : ({kind})(-INFINITY)"
