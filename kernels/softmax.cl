@@ -1,3 +1,4 @@
+{% from "softmax_weight.cl" import weight_of %}
 {% from "rows.cl" import each_row, fetch, put, sweep, total, width with context %}
 {% set length = code.number(rows.length) %}
 {% call(wide) each_row() %}
@@ -11,13 +12,13 @@
 {% endcall %}
 {% call total("sum", wide, "{0} + {1}", 0, 0, length, held) %}
     {{ values ~ " x = kept[step];" if held else fetch(source, wide, "-INFINITY") }}
-    x = exp(x - top);
+    x = {{ weight_of("x - top", values) }};
     {{ "kept[step] = x;" if held and not log else "" }}
 {% endcall %}
     const {{ vector(wide) }} scale = {{ "log(sum)" if log else "1 / sum" }};
 {% call sweep(0, length, held) %}
     {{ values ~ " x = kept[step];" if held else fetch(source, wide, "-INFINITY") }}
-    const {{ values }} y = {{ "x - top - scale" if log else "x * scale" if held else "exp(x - top) * scale" }};
+    const {{ values }} y = {{ "x - top - scale" if log else "x * scale" if held else weight_of("x - top", values) ~ " * scale" }};
     {{ put(out, wide) }}
 {% endcall %}
 {% endcall %}

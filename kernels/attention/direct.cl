@@ -1,3 +1,4 @@
+{% from "softmax_weight.cl" import weight_of %}
 {% from "items.cl" import each with context %}
 {% from "attention/rows.cl" import average, keys_end, shift with context %}
 {% set real, values, count = vector(1), vector(lanes), problem.width // lanes %}
@@ -15,12 +16,12 @@
 {% endfor %}
         const {{ real }} score = {{ score("dot1", "batch", "query", "key") }};
         if (score > top) {
-            const {{ real }} fade = exp(top - score);
+            const {{ real }} fade = {{ weight_of("top - score", real) }};
             for (int d = 0; d < {{ count }}; ++d) sums[d] *= fade;
             total *= fade;
             top = score;
         }
-        const {{ real }} weight = exp(score - {{ shift("top", real) }});
+        const {{ real }} weight = {{ weight_of("score - " ~ shift("top", real), real) }};
         total += weight;
         for (int d = 0; d < {{ count }}; ++d)
             sums[d] = fma(({{ values }})weight, {{ v.load("batch", "key", "d * %d" % lanes, width=lanes) }}, sums[d]);

@@ -1,3 +1,4 @@
+{% from "softmax_weight.cl" import weight_of %}
 {% from "attention/rows.cl" import average, keys_end, shift with context %}
 {% set across, rows, columns = variant.across, variant.rows, variant.columns %}
 {% set depth_pitch, width_pitch, weight_pitch = variant.pitches(problem) %}
@@ -89,12 +90,12 @@ for (int start = 0; start < end; start += {{ variant.keys }}) {
         float4 highs = -INFINITY;
 {{ unrolled("n", across // 4) }} highs = fmax(highs, shares[row * {{ across // 4 }} + n]);
         const float highest = fmax(fmax(highs.x, highs.y), fmax(highs.z, highs.w));
-        const float base = {{ shift("highest", "float") }}, fade = exp(top[r] - base);
+        const float base = {{ shift("highest", "float") }}, fade = {{ weight_of("top[r] - base", "float") }};
         top[r] = highest;
         total[r] *= fade;
 {{ unrolled("c", chunks) }} sums[r][c] *= fade;
 {{ unrolled("c", columns) }} {
-            const float weight = exp(scores[r][c] - base);
+            const float weight = {{ weight_of("scores[r][c] - base", "float") }};
             total[r] += weight;
             ((local float*)(weights + row * {{ weight_pitch }}))[x + c * {{ across }}] = weight;
         }

@@ -1,3 +1,4 @@
+{% from "softmax_weight.cl" import weight_of %}
 {% from "attention/rows.cl" import average, keys_end, shift with context %}
 {% set lanes, count, block = variant.lanes, variant.vectors, variant.block %}
 {% set vector, tall = "float" ~ lanes, lanes * count %}
@@ -53,8 +54,8 @@ for (int start = 0; start < end; start += {{ span }}) {
             highest = score > highest ? score : highest;
         }
         const {{ vector }} base = {{ shift("highest", vector) }};
-        for (int j = 0; j < keys; ++j) weights += scores[j][v] = exp(scores[j][v] - base);
-        fade[v] = exp(top[v] - base);
+        for (int j = 0; j < keys; ++j) weights += scores[j][v] = {{ weight_of("scores[j][v] - base", vector) }};
+        fade[v] = {{ weight_of("top[v] - base", vector) }};
         total[v] = total[v] * fade[v] + weights;
         top[v] = highest;
     }

@@ -10,7 +10,7 @@ import numpy as np
 from attrs import evolve, field, frozen
 
 from clsched.errors import ModelError, ShapeError
-from clsched.extent import Extent, same
+from clsched.extent import Extent, larger, same, smaller
 from clsched.graph import ViewOp
 from clsched.ops.indices import wrapped
 from clsched.ops.views import as_tuple
@@ -53,7 +53,7 @@ class Addressing:
         if self.indexed and count == 0:
             return 0  # Every index is bad, and is refused as such.
         walked = (count - 1) * self.step
-        if count < 0 or low + min(walked, 0) < 0 or high + max(walked, 0) >= total:
+        if count < 0 or low + smaller(walked, 0) < 0 or high + larger(walked, 0) >= total:
             raise ShapeError(f"{self} reaches outside a tensor of {total} elements")
         return count
 

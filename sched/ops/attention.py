@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 from attrs import field, frozen
 
-from clsched.ctype import computed_dtype
+from clsched.ctype import computed_dtype, is_float
 from clsched.errors import ModelError, ShapeError
 from clsched.extent import Extent, same
 from clsched.graph import AxisMap, Call, Primitive, Value, constant
@@ -65,7 +65,7 @@ class Attention(Primitive):
     def infer(self, *inputs: TensorType) -> Sequence[TensorType]:
         q, k, v, *masks = inputs
         wide = computed_dtype(q.dtype)
-        added = {computed_dtype(mask.dtype) for mask in masks if _is_added(mask.dtype)}
+        added = {computed_dtype(mask.dtype) for mask in masks if is_float(mask.dtype)}
         if wide.kind != "f" or {k.dtype, v.dtype} != {q.dtype} or added - {wide}:
             dtypes = ", ".join(str(kind.dtype) for kind in inputs)
             raise ModelError(f"Attention is not defined for {dtypes}")
@@ -86,7 +86,7 @@ class Attention(Primitive):
 
     def _fills(self, dtypes: Sequence[DType]) -> list[float | None]:
         given = iter(self.fills)
-        return [None if _is_added(dtype) else next(given, -math.inf) for dtype in dtypes]
+        return [None if is_float(dtype) else next(given, -math.inf) for dtype in dtypes]
 
     def reference(self, *inputs: Array) -> Sequence[Array]:
         q, k, v, *masks = inputs
@@ -140,10 +140,6 @@ class Attention(Primitive):
             site.half,
         )
         lower_attention(problem, site)
-
-
-def _is_added(mask: DType) -> bool:
-    return computed_dtype(mask).kind == "f"
 
 
 def rotated(x: Value, cos: Value, sin: Value, axis: int) -> Value:

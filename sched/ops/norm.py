@@ -39,7 +39,7 @@ class Normalize(RowOp):
 
     def infer(self, *inputs: TensorType) -> Sequence[TensorType]:
         (source,) = inputs
-        if ctype.computed_dtype(source.dtype).kind != "f":
+        if not ctype.is_float(source.dtype):
             raise ModelError(f"{source.dtype} cannot be normalised")
         return [source]
 

@@ -4,8 +4,7 @@ from collections.abc import Sequence
 
 from clsched.errors import ShapeError
 from clsched.graph import Value
-from clsched.onnx.tensors import numpy_dtype
-from clsched.ops.converter import OnnxNode, converts
+from clsched.ops.converter import OnnxNode, converts, numpy_dtype
 from clsched.ops.elementwise import Cast, apply
 from clsched.ops.norm import Normalize
 from clsched.ops.reduce import Reduce

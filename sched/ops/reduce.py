@@ -111,7 +111,7 @@ class Reduce(RowOp):
         if self.kind in _COMPOSED:
             kept = _composed(self.kind, axes, source)
         elif any(source.shape[axis] == 0 for axis in axes):
-            undefined = self.kind == "mean" and source.dtype.kind == "f"
+            undefined = self.kind == "mean" and ctype.is_float(source.dtype)
             nothing = np.nan if undefined else _identity(self.kind, source.dtype)
             kept = Expand(collapsed(source.shape, axes))(constant(nothing, source.dtype))
         else:
@@ -126,13 +126,13 @@ class Reduce(RowOp):
 
     def reference(self, *inputs: Array) -> Sequence[Array]:
         (source,) = inputs
-        wide = source.astype(FLOAT64) if source.dtype.kind == "f" else source
+        wide = source.astype(FLOAT64) if ctype.is_float(source.dtype) else source
         total = np.asarray(_FOLDS[self.kind].reference(wide, axis=self.axes, keepdims=True))
         if self.kind != "mean":
             return [total]
         count = int(product(source.shape[axis] for axis in self.axes))
         return [
-            total / count if source.dtype.kind == "f" else np.sign(total) * (abs(total) // count)
+            total / count if ctype.is_float(source.dtype) else np.sign(total) * (abs(total) // count)
         ]
 
     def needs_range(self, call: Call) -> bool:
@@ -210,7 +210,7 @@ def _composed(kind: str, axes: Sequence[int], source: Value) -> Value:
         return Reduce(kind, axes, keepdims=True)(value)
 
     x = source
-    if x.dtype.kind != "f":
+    if not ctype.is_float(x.dtype):
         x = Cast(FLOAT64 if x.dtype.itemsize > 2 else FLOAT32)(x)
     if kind == "l2":
         result = apply("sqrt", over("sum_square", x))
@@ -218,7 +218,8 @@ def _composed(kind: str, axes: Sequence[int], source: Value) -> Value:
         result = apply("log", over("sum", x))
     else:
         # An infinite maximum would turn its own term into a NaN.
-        limit = float(np.finfo(x.dtype).max)
+        narrow = ctype.NARROW.get(x.dtype.name)
+        limit = narrow.highest if narrow else float(np.finfo(x.dtype).max)
         top = apply("clip", over("max", x), -limit, limit)
         total = over("sum", apply("exp", apply("sub", x, top)))
         result = apply("add", apply("log", total), top)

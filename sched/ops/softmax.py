@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 from attrs import frozen
 
+from clsched.ctype import is_float
 from clsched.errors import ModelError
 from clsched.graph import Op, Primitive, Value
 from clsched.ops.counting import Count
@@ -38,7 +39,7 @@ class Softmax(RowOp):
 
     def infer(self, *inputs: TensorType) -> Sequence[TensorType]:
         (source,) = inputs
-        if source.dtype.kind != "f":
+        if not is_float(source.dtype):
             raise ModelError(f"Softmax is not defined for {source.dtype}")
         return [source]
 

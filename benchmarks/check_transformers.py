@@ -1,0 +1,116 @@
+"""Checks transformers and a recommender against ONNX Runtime, in fp32 and in fp16."""
+
+import argparse
+import asyncio
+import subprocess
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+import clsched
+from benchmarks import samples
+from benchmarks.report import print_table
+from benchmarks.samples import Arrays
+
+FAMILIES = (
+    *("dinov2_small", "swin_t", "llama", "wav2vec2_base"),
+    *("gpt2", "t5", "whisper_encoder", "vit", "distilbert"),
+)
+"""From export_transformers.py."""
+NAMES = ("bert", "dlrm", "minilm", "minilm_quantised", *FAMILIES)
+LIMITS = {"fp32": 1e-4, "fp16": 1e-2}
+LEAST_COSINE = 0.99
+"""Between a quantised model's sentence embeddings and ONNX Runtime's."""
+
+
+def _texts(rng: np.random.Generator) -> Iterator[Arrays]:
+    for shape in ((3, 19), (1, 128)):
+        mask = np.ones(shape, np.int64)
+        mask[-1, -5:] = 0
+        ids, types = rng.integers(1000, 20000, shape), rng.integers(2, size=shape)
+        yield {"input_ids": ids, "attention_mask": mask, "token_type_ids": types}
+
+
+def _cases(name: str, folder: Path) -> tuple[list[Path], list[Arrays]]:
+    """A name's files, and inputs of two shapes."""
+    rng = np.random.default_rng(0)
+    if name == "bert":
+        return samples.model_files([name], folder), list(_texts(rng))
+    if name == "dlrm":
+        return samples.model_files([name], folder), [
+            {
+                "dense": rng.standard_normal((batch, 13), np.float32),
+                "sparse": rng.integers(10_000, size=(batch, 26)),
+            }
+            for batch in (3, 256)
+        ]
+    if name not in FAMILIES:
+        from huggingface_hub import hf_hub_download
+
+        file = "onnx/model.onnx" if name == "minilm" else "onnx/model_quantized.onnx"
+        return [Path(hf_hub_download("Xenova/all-MiniLM-L6-v2", file))], list(_texts(rng))
+    if not any(folder.glob(f"{name}.*.onnx")):
+        script = Path(__file__).with_name("export_transformers.py")
+        subprocess.run([sys.executable, script, folder, name], check=True)
+    inputs = [dict(np.load(path)) for path in sorted(folder.glob(f"{name}.*.npz"))]
+    return sorted(folder.glob(f"{name}.*.onnx")), inputs
+
+
+def _least_cosine(got: np.ndarray, want: np.ndarray, mask: np.ndarray) -> float:
+    a, b = ((tokens * mask[..., None]).sum(1) for tokens in (got, want))
+    return float(((a * b).sum(1) / np.linalg.norm(a, axis=1) / np.linalg.norm(b, axis=1)).min())
+
+
+async def _check(
+    name: str, path: Path, requests: list[Arrays], options: argparse.Namespace
+) -> list[str]:
+    """A cell for each precision."""
+    session = samples.onnxruntime_session(path, samples.cores())
+    expected = [session.run(None, inputs) for inputs in requests]
+    cells = []
+    for precision in options.precision:
+        settings = {"device": options.device, "portable": options.portable}
+        try:
+            async with clsched.Engine(path, precision=precision, **settings) as engine:
+                results = [[*(await engine.run(inputs)).values()] for inputs in requests]
+        except clsched.Error as error:
+            cells.append(f"{error!r:.200} WRONG")
+            continue
+        runs = list(zip(results, expected, requests, strict=True))
+        if name == "minilm_quantised":
+            cosine = min(_least_cosine(a[0], b[0], x["attention_mask"]) for a, b, x in runs)
+            good, text = cosine >= LEAST_COSINE, f"cosine {cosine:.4f}"
+        else:
+            worst = max(max(map(samples.relative_error, got, want)) for got, want, _ in runs)
+            good, text = worst < LIMITS[precision], f"{worst:.1e}"
+        cells.append(text if good else f"{text} WRONG")
+    return cells
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser("python -m benchmarks.check_transformers", description=__doc__)
+    parser.add_argument("names", nargs="*", default=NAMES, help=f"of {', '.join(NAMES)}")
+    parser.add_argument("--folder", type=Path, default=samples.FOLDER, help="of exported models")
+    parser.add_argument("--precision", nargs="+", choices=LIMITS, default=list(LIMITS))
+    parser.add_argument("--device", help="clsched's")
+    parser.add_argument("--portable", action="store_true", help="use only standard OpenCL")
+    options = parser.parse_args()
+    if unknown := set(options.names) - set(NAMES):
+        parser.error(f"unknown models: {', '.join(sorted(unknown))}")
+    rows = []
+    for name in options.names:
+        paths, requests = _cases(name, options.folder)
+        if not paths:
+            raise SystemExit(f"{name} could not be exported")
+        for path in paths:
+            label = path.stem if name in FAMILIES else name
+            rows.append([label, *asyncio.run(_check(name, path, requests, options))])
+    limits = [f"{precision}, under {LIMITS[precision]:.0e}" for precision in options.precision]
+    print_table("Relative L2 error against ONNX Runtime", ["model", *limits], rows)
+    return int(any(cell.endswith("WRONG") for row in rows for cell in row))
+
+
+if __name__ == "__main__":
+    raise SystemExit(main())
