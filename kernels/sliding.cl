@@ -27,6 +27,23 @@ const int start = first * {{ line.stride }} - {{ code.number(line.before) }};
 #pragma unroll 1
 for (int lane = 0; lane < {{ run }}; lane += {{ width }}) {
     const int channel = {{ grid[-1] }} * {{ run }} + lane;
+{% if prefetch %}
+    // Cells are read across channels, which no hardware foresees. The lines that no earlier window
+    // has touched are asked for in memory order, a few blocks ahead.
+{% set lead = variant.pixels * (1 if channels is not integer else 1 + 512 // (variant.pixels * channels)) %}
+{% for back in range(([outer[-1].stride, outer[-1].taps] | min) if outer else 1) %}
+{% set place = [] %}
+{% for axis in outer %}
+{% set _ = place.append("o%d * %d + %d - %s" % (loop.index0, axis.stride, (axis.taps - 1 - back * loop.last) * axis.dilation, code.number(axis.before))) %}
+{% endfor %}
+{% for at in range(0, variant.pixels * line.stride * width, 16) %}
+    __builtin_prefetch({{ source.pointer }} + {{ source.offset("sample", *(place + ["start + %d" % (lead * line.stride + line.taps), "channel * %d + %d" % (variant.pixels * line.stride, at)])) }}, 0, 3);
+{% endfor %}
+{% endfor %}
+{% for at in range(0, variant.pixels * width, 16) %}
+    __builtin_prefetch({{ out.target.pointer }} + {{ out.target.offset("sample", *(names("o", outer) + ["first + %d" % lead, "channel * %d + %d" % (variant.pixels, at)])) }}, 0, 3);
+{% endfor %}
+{% endif %}
 {% for pixel in pixels %}
     {{ vector }} sum{{ pixel }} = {{ identity }};
 {% endfor %}

@@ -36,28 +36,36 @@ class Code:
         self._writes: list[View] = []
         self._images: set[int] = set()
 
-    def number(self, extent: Extent) -> str:
-        """A literal if the extent is fixed, or else a parameter."""
-        if not isinstance(extent, Sym):
-            if self._general:
-                return self.argument(extent)
+    def number(self, extent: Extent, role: object = None) -> str:
+        """A literal if the extent is fixed, or else a parameter.
+
+        In a general kernel, equal extents share a parameter only if they have the same `role`:
+        a chance equality must not change the source.
+        """
+        if isinstance(extent, Sym):
+            key: object = extent.terms
+        elif not self._general:
             return str(extent) if extent >= 0 else f"({extent})"
-        if extent.terms not in self._numbers:
-            self._numbers[extent.terms] = self.argument(extent)
-        return self._numbers[extent.terms]
+        elif role is None:
+            return self.argument(extent)
+        else:
+            key = (role, extent)
+        if key not in self._numbers:
+            self._numbers[key] = self.argument(extent)
+        return self._numbers[key]
 
     def argument(self, extent: Extent) -> str:
         """A parameter even if the extent is fixed, so that more launches share a program."""
         return self._parameter("int", "n", extent)
 
-    def unravel(self, index: Coordinate, extents: Sequence[Extent]) -> list[str]:
+    def unravel(self, index: Coordinate, extents: Sequence[Extent], role: object = None) -> list[str]:
         """Expressions for the row-major coordinates of a flat index."""
         coordinates = []
         for axis, extent in enumerate(extents):
             inner = product(extents[axis + 1 :])
-            text = f"(uint)({index})" + ("" if same(inner, 1) else f" / {self.number(inner)}")
+            text = f"(uint)({index})" + ("" if same(inner, 1) else f" / {self.number(inner, (role, 'inner', axis))}")
             if not same(product(extents[:axis]), 1):
-                text += f" % {self.number(extent)}"
+                text += f" % {self.number(extent, (role, axis))}"
             coordinates.append("0" if same(extent, 1) else f"(int)({text})")
         return coordinates
 
@@ -178,10 +186,10 @@ class Access:
     def along(self, group: int, coordinate: Coordinate) -> str:
         """The part of an element's offset that one coordinate gives."""
         runs = self._runs[group]
-        indices = self._code.unravel(coordinate, [extent for extent, _ in runs])
+        indices = self._code.unravel(coordinate, [extent for extent, _ in runs], (self.pointer, group))
         parts = [
-            index if same(stride, 1) else f"{index} * {self._code.number(stride)}"
-            for index, (_, stride) in zip(indices, runs, strict=True)
+            index if same(stride, 1) else f"{index} * {self._code.number(stride, (self.pointer, group, n))}"
+            for n, (index, (_, stride)) in enumerate(zip(indices, runs, strict=True))
             if not same(stride, 0)
         ]
         return f"({' + '.join(parts)})" if parts else "0"
@@ -226,7 +234,7 @@ class Access:
         stride = self.lane_stride(width)
         assert stride is not None
         places = range(1 if same(stride, 0) else width)
-        step = self._code.number(stride)
+        step = self._code.number(stride, self.pointer)
         return self._vector([self.load_at(f"({offset}) + {n} * {step}") for n in places], width)
 
     def load(self, *coordinates: Coordinate, width: int = 1) -> str:
@@ -300,6 +308,12 @@ def lanes(extent: Extent, dtype: DType, device: DeviceInfo) -> int:
     while not multiple_of(extent, width):
         width //= 2
     return width
+
+
+def worth_prefetching(view: View, device: DeviceInfo) -> bool:
+    """Whether a CPU kernel should ask for a view ahead of time, as it outgrows the cores' caches."""
+    elements = min(typical(view.size), typical(view.storage.size))
+    return device.prefetch and elements * view.dtype.itemsize > int(__import__("os").getenv("ST",2)) * device.cache_bytes
 
 
 def image_choices(view: View, device: DeviceInfo) -> tuple[bool, ...]:

@@ -3,9 +3,9 @@
 
 {# Declares where the window of a row starts, and that cell's offset. #}
 {% macro locate(tag, row) %}
-{% set place = code.unravel(row, problem.row_shape) %}
+{% set place = code.unravel(row, problem.row_shape, "rows") %}
 {% for axis in problem.window %}
-const int start{{ tag }}_{{ loop.index0 }} = {{ place[loop.index] }} * {{ axis.stride }} - {{ code.number(axis.before) }};
+const int start{{ tag }}_{{ loop.index0 }} = {{ place[loop.index] }} * {{ axis.stride }} - {{ code.number(axis.before, ("before", loop.index)) }};
 {% endfor %}
 const int corner{{ tag }} = {{ source.offset("batch", place[0], *(names("start%s_" % tag, problem.window) + [0])) }};
 {% endmacro %}
@@ -33,5 +33,5 @@ for (int t{{ loop.index0 }} = 0; t{{ loop.index0 }} < {{ axis.taps * axis.dilati
 
 {# Whether t0, t1... of a located row lie in the source. #}
 {% macro inside(tag) -%}
-(1{% for axis in problem.window %}{% if axis.padded %} & ((uint)(start{{ tag }}_{{ loop.index0 }} + t{{ loop.index0 }}) < {{ axis.extent }}){% endif %}{% endfor %})
+(1{% for axis in problem.window %}{% if axis.padded %} & ((uint)(start{{ tag }}_{{ loop.index0 }} + t{{ loop.index0 }}) < {{ code.number(axis.extent, ("extent", loop.index)) }}){% endif %}{% endfor %})
 {%- endmacro %}

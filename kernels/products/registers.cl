@@ -14,8 +14,13 @@
 {# Adds `length` cells of run0, run1... times the weights at panel0, panel1..., which it advances.
    With a `pace`, it also prefetches from `ahead` on, that many bytes for each cell. #}
 {% macro add_products(length, stride=1, pace=none) %}
-#pragma unroll {{ 4 if length is integer and length is divisibleby 4 else 1 }}
-for (long k = 0; k < {{ length }}; ++k) {
+{% set unrolled = 1 if length is not integer else length if 0 < length < 10 else 4 if length % 4 == 0 else 3 if length % 3 == 0 else 1 %}
+{% set step = 1 if stride is integer and stride == 1 else code.number(stride, "stride") %}
+#pragma unroll 1
+for (long outer = 0; outer < {{ code.number(length, "length") }}; outer += {{ unrolled }})
+#pragma unroll
+for (int inner = 0; inner < {{ unrolled }}; ++inner) {
+    const long k = outer + inner;
 {% if pace %}
     __builtin_prefetch(ahead, 0, 2);
     ahead += {{ pace }};
@@ -27,7 +32,7 @@ for (long k = 0; k < {{ length }}; ++k) {
     panel{{ p }} += {{ block.vectors }};
 {% endfor %}
 {% for r in rows %}
-    const {{ vector }} cell{{ r }} = run{{ r }}[k * {{ code.number(stride) }}];
+    const {{ vector }} cell{{ r }} = run{{ r }}[k * {{ step }}];
 {% for p in panels %}
 {% for v in vectors %}
     sum{{ r }}_{{ p }}_{{ v }} = fma(cell{{ r }}, weight{{ p }}_{{ v }}, sum{{ r }}_{{ p }}_{{ v }});

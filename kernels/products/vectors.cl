@@ -1,28 +1,40 @@
 {% from "products/gather.cl" import each_tap, inside, locate with context %}
 {% from "products/registers.cl" import add_products, clear_sums, spill_sums, vector with context %}
 {% set width, line = block.width, block.panels * block.vectors %}
-const int inner = (uint)tile % {{ counts[1] }}, outer = (uint)tile / {{ counts[1] }} % {{ counts[0] }};
-const int batch = (uint)tile / {{ counts[1] }} / {{ counts[0] }};
-const int top = {{ "outer" if by_rows else "inner" }} * {{ tile_rows }};
-const int left = {{ "inner" if by_rows else "outer" }} * {{ tile_columns }};
-const int bottom = min(top + {{ tile_rows }}, {{ problem.rows }});
-const int right = min(left + {{ tile_columns }}, {{ problem.columns }});
-{% if pace %}
+const int batch = {{ place[0] }}, top = {{ place[1] }} * {{ tile_rows }}, left = {{ place[2] }} * {{ tile_columns }};
+const int bottom = min(top + {{ tile_rows }}, {{ code.number(problem.rows) }});
+const int right = min(left + {{ tile_columns }}, {{ code.number(problem.columns) }});
+{% if pace and not by_rows %}
 // The next tile's weights follow this one's, and arrive from memory while it is computed.
 const global char* ahead = (const global char*)({{ weights.pointer }}
     + {{ weights.offset("batch", "(right + %d) / %d" % (block.panel - 1, block.panel), 0, 0) }});
 {% endif %}
 
 for (int first = top; first < bottom; first += {{ block.rows }}) {
-    // A row past the end repeats the last one, and is not stored.
+    // A row past the end repeats the last one.
 {% for r in range(block.rows) %}
-    {{ locate(r, "min(first + %d, bottom - 1)" % r) }}
+    const int row{{ r }} = min(first + {{ r }}, bottom - 1);
+    {{ locate(r, "row%d" % r) }}
 {% endfor %}
+{% if pace and by_rows %}
+    // The rows after next arrive from memory while these are computed.
+    const global char* ahead = (const global char*)({{ source.pointer }} + corner0 + {{ 2 * block.rows }} * {{ code.number(problem.channels) }});
+{% endif %}
     for (int block = left; block < right; block += {{ block.columns }}) {
 {% for p in range(block.panels) %}
         const global {{ vector }}* panel{{ p }} = (const global {{ vector }}*)({{ weights.pointer }}
             + {{ weights.offset("batch", "min(block + %d, right - 1) / %d" % (p * block.panel, block.panel), 0, 0) }});
 {% endfor %}
+{% if streams %}
+        // What the epilogue touches arrives from memory while the block is summed.
+{% for r in range(block.rows) %}
+{% for access in streams %}
+{% for column in range(0, block.columns, 16) %}
+        __builtin_prefetch({{ access.pointer }} + {{ access.offset("batch", "row%d" % r, "block + %d" % column) }}, 0, 3);
+{% endfor %}
+{% endfor %}
+{% endfor %}
+{% endif %}
         {{ clear_sums() }}
 {% call each_tap() %}
 {% for r in range(block.rows) %}
@@ -31,6 +43,16 @@ for (int first = top; first < bottom; first += {{ block.rows }}) {
         {{ add_products(problem.channels, source.view.strides[-1], pace) }}
 {% endcall %}
 
+{% if unrolled %}
+{% for v in range(line) %}
+{% if v and not whole_blocks %}
+        if (block + {{ v * width }} >= right) continue;
+{% endif %}
+{% for r in range(block.rows) %}
+        {{ out.store("sum%d_%d_%d" % (r, v // block.vectors, v % block.vectors), "batch", "row%d" % r, "block + %d" % (v * width), width=width) }}
+{% endfor %}
+{% endfor %}
+{% else %}
         // Through an array, so that the epilogue is compiled for one row only.
         {{ vector }} sums[{{ block.rows }}][{{ line }}];
         {{ spill_sums("sums[%d][%d]") }}
@@ -51,5 +73,6 @@ for (int first = top; first < bottom; first += {{ block.rows }}) {
                 {{ out.store("((float*)sums[r])[column - block]", "batch", "row", "column") }}
 {% endif %}
         }
+{% endif %}
     }
 }

@@ -6,8 +6,8 @@ from typing import Any
 
 from attrs import frozen
 
-from clsched.codegen import Code, image_choices, lanes
-from clsched.extent import Sym, ceil_div, multiple_of, product, typical
+from clsched.codegen import Code, image_choices, lanes, worth_prefetching
+from clsched.extent import Sym, ceil_div, multiple_of, product, same, typical
 from clsched.formula import Result
 from clsched.kernel import DeviceInfo, Launch
 from clsched.ops.window import Axis, Window, tap_count
@@ -56,6 +56,8 @@ class Sliding:
             cells=sorted(cells.items()),
             safe=[cell for cell in cells if self._always_inside(line, cell)],
             whole_blocks=multiple_of(outputs, self.pixels),
+            channels=channels,
+            prefetch=worth_prefetching(source, code.device) and same(source.strides[-1], 1) and __import__("os").getenv("A","1")=="1",
             eager=not code.device.is_cpu and source.size != 0,
             source=code.read(source).through_image(self.image),
             out=code.result(result),

@@ -66,7 +66,7 @@ def _winograds(patches: Patches, device: DeviceInfo) -> Iterator[tuple[float, Va
     transforms = 4.5 * floats / (block.width if whole_vectors else 2)
 
     between = 4 * floats * count
-    rate = _SHARED_CACHE_BYTES * 2 if between < 8 * device.cache_bytes * cores else _MEMORY_BYTES
+    rate = _SHARED_CACHE_BYTES if between < 8 * device.cache_bytes * cores else _MEMORY_BYTES
     around = 2 * _LAUNCH + (count * transforms + 2 * between / rate) / cores
     yield around + _direct(block, products, device), Winograd(patches.outputs, block)
 

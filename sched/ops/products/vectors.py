@@ -5,15 +5,17 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 import numpy as np
+from os import getenv as E
 from attrs import evolve, frozen
 
+from clsched.codegen import Code, worth_prefetching
 from clsched.extent import Extent, Sym, ceil_div, multiple_of, product, same, typical
 from clsched.kernel import DeviceInfo
 from clsched.ops.products.bordered import without_padding
 from clsched.ops.products.problem import Product
 from clsched.ops.weights import WeightLayout
 from clsched.site import Site
-from clsched.tensor import FLOAT32, Kind
+from clsched.tensor import FLOAT32
 
 _MOST_ROWS = 8
 """Each row takes a general register for its pointer."""
@@ -21,6 +23,10 @@ _MANY_ROWS = 840
 """A multiple of every height."""
 _SHORT_RUN = 8
 """With fewer channels, finding each tap's pixels costs more than a padded copy of the source."""
+_GENERAL_WORK = 4096
+"""Weights for each row, from which on dividing by arguments costs nothing that shows."""
+_SHORT_SUM, _SHORT_EPILOGUE = 192, 6
+"""Up to these lengths, an epilogue for each register repays the time to compile it."""
 _TILE_FLOPS = 1 << 18
 """Less work than this does not pay for handing a tile to a core."""
 
@@ -50,7 +56,8 @@ class Vectors:
         weights = problem.pack_weights(site, self.layout, FLOAT32)
         depth, flops = problem.depth, problem.flops
         problem = _as_runs(problem, site)
-        code = site.code()
+        # A general kernel serves many layers, so that fewer programs are built.
+        code = Code(site.device, general=typical(depth * problem.columns) >= _GENERAL_WORK)
         zeros = None
         if any(axis.padded for axis in problem.window):
             zeros = code.read(site.table(np.zeros(int(problem.channels), FLOAT32)))
@@ -58,16 +65,23 @@ class Vectors:
         grid = (ceil_div(problem.rows, rows), ceil_div(problem.columns, columns))
         # Neighbouring tiles go to one core. They share whichever operand is the larger.
         by_rows = typical(problem.rows * problem.channels) >= typical(problem.columns * depth)
-        counts = [code.argument(count) for count in (grid if by_rows else grid[::-1])]
+        steps = (product(grid), *((grid[1], 1) if by_rows else (1, grid[0])))
+        place = [
+            f"(uint)tile / {code.argument(step)} % {code.argument(count)}"
+            for step, count in zip(steps, (problem.batches, *grid), strict=True)
+        ]
+        out, ragged = problem.write_result(code), not multiple_of(problem.columns, self.width)
         pace = None
-        if (
-            site.device.prefetch
-            and not by_rows
-            and self.panels == 1
-            and weights.storage.kind is Kind.WEIGHT
-        ):
-            passes = _blocks(problem.rows, self.rows)
-            pace = code.argument(-(-4 * self.panel // passes))
+        if by_rows and not problem.window and problem.source.is_dense() and E("A","1")=="1":
+            if worth_prefetching(problem.source, site.device):
+                pace = code.argument(-(-4 * self.rows * self.columns // columns))
+        elif not by_rows and site.device.prefetch and self.panels == 1:
+            pace = code.argument(-(-4 * self.panel // _blocks(problem.rows, self.rows)))
+        streams = [
+            access
+            for access in (out.target, *out.operands.values())
+            if access.contiguous(self.width) and worth_prefetching(access.view, site.device)
+        ]
         launch = code.launch(
             "products/vectors",
             tiles=problem.batches * product(grid),
@@ -75,17 +89,22 @@ class Vectors:
             flops=flops,
             block=self,
             pace=pace,
-            problem=problem,
-            counts=counts,
             by_rows=by_rows,
+            problem=problem,
+            place=place,
             tile_rows=code.argument(rows),
             tile_columns=code.argument(columns),
-            ragged=not multiple_of(problem.columns, self.width),
+            ragged=ragged,
+            unrolled=not ragged
+            and out.target.contiguous(self.width)
+            and typical(depth) <= _SHORT_SUM
+            and len(problem.result.assignments) <= _SHORT_EPILOGUE,
+            streams=streams,
             whole_blocks=multiple_of(problem.columns, self.columns),
             source=problem.read_source(code),
             weights=code.read(weights),
             zeros=zeros,
-            out=problem.write_result(code),
+            out=out,
         )
         site.emit(launch)
 

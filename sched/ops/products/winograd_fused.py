@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from attrs import frozen
 
-from clsched.extent import ceil_div, typical
+from clsched.codegen import worth_prefetching
+from clsched.extent import ceil_div
 from clsched.ops.products.problem import Product
 from clsched.ops.products.vectors import Vectors
 from clsched.ops.products.winograd import Patches
@@ -36,7 +37,6 @@ class FusedWinograd:
         weights = patches.products().pack_weights(site, self.block.layout, FLOAT32)
         cell_pitch, sum_pitch = self.pitches(problem)
         tile_patches = self.blocks * self.block.rows
-        moved = 4 * typical(problem.source.size + problem.result.view.size)
         code = site.code()
         launch = code.launch(
             "products/winograd_fused",
@@ -47,7 +47,7 @@ class FusedWinograd:
             block=self.block,
             width=self.block.width,
             tile_patches=tile_patches,
-            prefetch=site.device.prefetch and moved > 8 * site.device.cache_bytes,
+            prefetch=worth_prefetching(problem.source, site.device),
             cell_pitch=cell_pitch,
             sum_pitch=sum_pitch,
             source=problem.read_source(code),
