@@ -9,7 +9,7 @@ BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 DEVICE_WORKS := $(BIN)/python -c "from clsched.device import open_device; print('Device:', open_device().name)"
 
-.PHONY: help demo test lint oclgrind soak models check-models peers bench bench-branches bench-overlap device clean
+.PHONY: help demo test lint oclgrind soak models check-models peers bench bench-branches bench-overlap bench-serving device clean
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "%-16s%s\n", $$1, $$2 }' Makefile
@@ -49,6 +49,9 @@ bench-branches: $(VENV)/.base device ## Time eight narrow branches on one queue 
 
 bench-overlap: $(VENV)/.base device ## Check that one request's steps overlap in time
 	$(BIN)/python -m benchmarks.overlap $(ARGS)
+
+bench-serving: $(VENV)/.export device ## Time many clients, streams, priority and a request's overhead
+	$(BIN)/python -m benchmarks.serving $(ARGS)
 
 device: $(VENV)/.base
 	@$(DEVICE_WORKS) 2>/dev/null || { \

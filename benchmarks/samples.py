@@ -9,6 +9,7 @@ import sys
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -37,6 +38,22 @@ class Sample:
         """The worst output's relative L2 error."""
         expected = _loaded(f"{self.stem}.outputs.npz").values()
         return max(relative_error(*pair) for pair in zip(outputs, expected, strict=True))
+
+    def row(self, number: int) -> Arrays:
+        """The inputs of a request of one sample."""
+        return {name: array[number : number + 1].copy() for name, array in self._inputs.items()}
+
+    def row_error(self, number: int, outputs: Sequence[np.ndarray]) -> float:
+        expected = [array[number : number + 1] for array in self._outputs.values()]
+        return max(relative_error(*pair) for pair in zip(outputs, expected, strict=True))
+
+    @cached_property
+    def _inputs(self) -> Arrays:
+        return self.inputs()
+
+    @cached_property
+    def _outputs(self) -> Arrays:
+        return _loaded(f"{self.stem}.outputs.npz")
 
 
 def _loaded(path: str) -> Arrays:
