@@ -122,6 +122,16 @@ if (live) {{ out.finish(tag, "y", *rows.at("n"), width=w) if tag else out.store(
 {% endif %}
 {% endmacro %}
 
+{# Declares `name`: the join of the vector `name`+width over its elements and the item's lanes. #}
+{% macro joined(name, wide, join) %}
+{% set w = width(wide) | int %}
+{% for half in (8, 4, 2, 1) if wide <= half < w %}
+const {{ vector(half) }} {{ name }}{{ half }} = {{ join.format("%s%d.lo" % (name, 2 * half), "%s%d.hi" % (name, 2 * half)) }};
+{% endfor %}
+{{ vector(wide) }} {{ name }} = {{ name }}{{ wide }};
+{{ share(name, vector(wide), join) }}
+{% endmacro %}
+
 {# Declares `name`: for each of the item's rows, the join of every `x` that the block declares.
    A long row is joined in blocks, so that a sum's error does not grow with its length. #}
 {% macro total(name, wide, join, identity, first, end, steps=0) %}
@@ -144,9 +154,5 @@ part = {{ join.format("part", "x") }};
     {{ name }}{{ w }} = {{ join.format(name ~ w, "part") }};
 }
 {% endif %}
-{% for half in (8, 4, 2, 1) if wide <= half < w %}
-const {{ vector(half) }} {{ name }}{{ half }} = {{ join.format("%s%d.lo" % (name, 2 * half), "%s%d.hi" % (name, 2 * half)) }};
-{% endfor %}
-{{ vector(wide) }} {{ name }} = {{ name }}{{ wide }};
-{{ share(name, vector(wide), join) }}
+{{ joined(name, wide, join) }}
 {% endmacro %}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import hashlib
+import math
 from collections.abc import Iterable, Mapping
 from importlib.resources import files
 from typing import Any, Literal
@@ -87,6 +88,8 @@ class Launch:
     """False if the body asks OpenCL for its place in the grid, or needs many registers."""
     stages: tuple[Stage, ...] = ()
     """If this is a chain, what it runs. Its `reads` and `writes` are all of theirs."""
+    sparse: bool = False
+    """Whether it takes no more elements from each of `reads` than it writes, as a gather does."""
 
     @functools.cached_property
     def name(self) -> str:
@@ -102,8 +105,9 @@ class Launch:
         flops_a_unit, bytes_a_unit = (5e10, 1e10) if device.is_cpu else (1e11, 2e10)
         if device.ptx:
             flops_a_unit = 2e12
+        most = max(typical(view.size) for view in self.writes) if self.sparse else math.inf
         moved = sum(
-            min(typical(view.size), typical(view.storage.size)) * view.dtype.itemsize
+            min(typical(view.size), typical(view.storage.size), most) * view.dtype.itemsize
             for view in (*self.reads, *self.writes)
         )
         units = max(1, min(device.compute_units, typical(self.tiles)))

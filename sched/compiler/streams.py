@@ -43,8 +43,8 @@ def assign_queues(draft: Draft, queues: int | None) -> tuple[list[Step], bool]:
     )
     placement = placements["spread" if choice == "chained" else choice]
     if choice == "chained":  # Transfers in the middle would cut the chains.
-        ends = {UPLOAD_QUEUE: -1, DOWNLOAD_QUEUE: 1}
-        placement.sort(key=lambda placed: ends.get(placed[1], 0))
+        early = schedule.before_launches()
+        placement.sort(key=lambda placed: (placed[0] not in early, placed[1] == DOWNLOAD_QUEUE))
     steps = [evolve(draft.steps[index], queue=queue) for index, queue in placement]
     return steps, choice == "chained"
 
@@ -96,6 +96,14 @@ class _Schedule:
             self.gates.append(gates)
             if isinstance(self.actions[index], HostCall):
                 bits[index] = 1 << len(bits)
+
+    def before_launches(self) -> set[int]:
+        """The uploads and host steps that wait for no kernel."""
+        early: set[int] = set()
+        for index, action in enumerate(self.actions):
+            if isinstance(action, Upload | HostCall) and early.issuperset(self.needs[index]):
+                early.add(index)
+        return early
 
     def serial(self) -> _Placement:
         """Program order, except that whatever waits for the host goes last."""

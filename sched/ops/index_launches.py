@@ -7,6 +7,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from attrs import evolve
+
 from clsched.codegen import Access, Code, Coordinate, Output
 from clsched.extent import ceil_div, multiple_of, product, size_class, typical
 from clsched.formula import Assignment, Result, Term
@@ -30,7 +32,7 @@ def gather_launch(
         width //= 2
     span = min(size_class(typical(columns)), 2048) if code.device.is_cpu else width
     grid = (*rows, ceil_div(columns, span))
-    return code.launch_items(
+    launch = code.launch_items(
         "loop_gather",
         product(grid),
         span,
@@ -44,6 +46,7 @@ def gather_launch(
         sources=sources,
         out=out,
     )
+    return evolve(launch, sparse=True)
 
 
 def scatter_launch(

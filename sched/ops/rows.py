@@ -64,20 +64,18 @@ class Rows:
             return Rows(order, groups, extents, width, 1, 1 << (span.bit_length() - 1))
 
         # Few rows take a lane for each vector, so that every load is in flight at once.
-        threads = 1 << (min(256, device.max_threads).bit_length() - 1)
+        threads = _most_threads(device)
         spare = size_class(max(1, device.compute_units * _THREADS_A_UNIT // count))
         if columns:
             lanes = min(spare, size_class(steps), max(1, threads // min(8, size_class(count))))
         else:
             lanes = min(max(spare, 8, size_class(steps) // 4), size_class(steps), threads)
-        return Rows(
-            order,
-            groups,
-            extents,
-            width,
-            lanes,
-            max(1, (threads if device.ptx else min(threads, 128)) // lanes),
-        )
+        return Rows(order, groups, extents, width, lanes, _items(lanes, device))
+
+    @staticmethod
+    def along(count: Extent, length: Extent, width: int, lanes: int, device: DeviceInfo) -> Rows:
+        """On a GPU, rows that a kernel addresses by itself."""
+        return Rows((0, 1), ((0,), (1,)), (count, length), width, lanes, _items(lanes, device))
 
     @property
     def across(self) -> bool:
@@ -135,3 +133,11 @@ class Rows:
             vector=lambda width: ctype.value_type(dtype, width),
             **context,
         )
+
+
+def _most_threads(device: DeviceInfo) -> int:
+    return 1 << (min(256, device.max_threads).bit_length() - 1)
+
+
+def _items(lanes: int, device: DeviceInfo) -> int:
+    return max(1, min(_most_threads(device), 256 if device.ptx else 128) // lanes)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 from clsched.ctype import computed_dtype
 from clsched.kernel import DeviceInfo
-from clsched.ops.products import cpu, depthwise, gpu, tensor_cores
+from clsched.ops.products import cpu, depthwise, dots, gpu, tensor_cores
 from clsched.ops.products.direct import Direct
 from clsched.ops.products.problem import Product, Variant
 from clsched.site import Site
@@ -12,11 +12,17 @@ from clsched.tensor import FLOAT32
 
 __all__ = ["Product", "lower_product"]
 
+
+def _on_gpu(problem: Product, device: DeviceInfo) -> list[Variant]:
+    tiles = tensor_cores.variants(problem, device) or gpu.variants(problem, device)
+    thin = dots.variants(problem, device)
+    return [*thin, *tiles] if dots.is_thin(problem) else [*tiles, *thin]
+
+
 _FAMILIES: Sequence[Callable[[Product, DeviceInfo], Sequence[Variant]]] = (
     depthwise.variants,
-    tensor_cores.variants,
     cpu.variants,
-    gpu.variants,
+    _on_gpu,
 )
 """Each lists its candidates, best guess first. The first family that has any gets the product."""
 
