@@ -8,9 +8,13 @@ from clsched.errors import DeviceError, EngineClosed, Error, InputError, ModelEr
 if TYPE_CHECKING:
     from clsched import ops
     from clsched.builder import GraphBuilder
-    from clsched.device import Device, DeviceListing, devices
+    from clsched.device import Device, DeviceListing, devices, open_device
     from clsched.engine import Engine
+    from clsched.engine.explain import Explanation, PlanSummary, StepSummary
+    from clsched.engine.stats import Stats
+    from clsched.engine.trace import Trace
     from clsched.graph import Graph
+    from clsched.queues.timeline import Span
     from clsched.tensor import TensorSpec
 
 __all__ = [
@@ -20,13 +24,20 @@ __all__ = [
     "Engine",
     "EngineClosed",
     "Error",
+    "Explanation",
     "Graph",
     "GraphBuilder",
     "InputError",
     "ModelError",
     "Overloaded",
+    "PlanSummary",
+    "Span",
+    "Stats",
+    "StepSummary",
     "TensorSpec",
+    "Trace",
     "devices",
+    "open_device",
     "ops",
 ]
 
@@ -35,10 +46,17 @@ _HOMES = {
     "Device": "device",
     "DeviceListing": "device",
     "Engine": "engine",
+    "Explanation": "engine.explain",
     "Graph": "graph",
     "GraphBuilder": "builder",
+    "PlanSummary": "engine.explain",
+    "Span": "queues.timeline",
+    "Stats": "engine.stats",
+    "StepSummary": "engine.explain",
     "TensorSpec": "tensor",
+    "Trace": "engine.trace",
     "devices": "device",
+    "open_device": "device",
 }
 
 if not TYPE_CHECKING:

@@ -1,0 +1,5 @@
+"""`python -m clsched`."""
+
+from clsched.cli import main
+
+main()

@@ -1,0 +1,74 @@
+"""Matches the files on a command line to a model's inputs."""
+
+import os
+from collections.abc import Collection, Sequence
+from pathlib import Path
+
+from clsched import TensorSpec
+from clsched.cli import text
+from clsched.cli.arrays import Array, Arrays, read
+from clsched.cli.options import Refusal
+
+
+def read_inputs(specs: Sequence[TensorSpec], arguments: Sequence[str]) -> Arrays:
+    names, inputs = [spec.name for spec in specs], Arrays()
+    for argument in arguments:
+        name, path = _split(argument, names)
+        for key, array in _assigned(read(path), name, path, names).items():
+            if key in inputs:
+                raise Refusal(f"input {key!r} is given twice, the second time by {argument}")
+            inputs[key] = array
+    return inputs
+
+
+def files_among(arguments: Sequence[str] | None) -> list[Path]:
+    """Every path that the arguments could name, whatever the model's inputs are called."""
+    parts = [argument.split("=") for argument in arguments or ()]
+    return [_path("=".join(part[n:])) for part in parts for n in range(len(part))]
+
+
+def described(arrays: Arrays) -> str:
+    return ", ".join(text.tensor(name, a.dtype, a.shape) for name, a in arrays.items())
+
+
+def _split(argument: str, names: Collection[str]) -> tuple[str | None, Path]:
+    """Both a name and a path may contain "="."""
+    if name := max((n for n in names if argument.startswith(f"{n}=")), key=len, default=None):
+        if argument == f"{name}=":
+            raise Refusal(f"a file must follow {argument}, with no space")
+        return name, _path(argument.removeprefix(f"{name}="))
+    if "=" in argument and not _path(argument).exists():
+        raise Refusal(
+            f"{argument} is no file, and the model has no input {argument.partition('=')[0]!r}. "
+            f"It takes {_listed(names)}"
+        )
+    return None, _path(argument)
+
+
+def _path(typed: str) -> Path:
+    """Most shells leave the ~ in NAME=~/FILE as it is."""
+    return Path(os.path.expanduser(typed))
+
+
+def _assigned(
+    contents: Array | Arrays, name: str | None, path: Path, names: Sequence[str]
+) -> Arrays:
+    if isinstance(contents, dict):
+        if name in contents:
+            return {name: contents[name]}
+        if not name and contents.keys() <= set(names):
+            return contents
+        # numpy.savez calls an array that it is given no name for arr_0.
+        if len(contents) != 1 or not (name or "arr_0" in contents):
+            wanted = f"not {name!r}" if name else f"but the model takes {_listed(names)}"
+            advice = "" if name else f". Pick its arrays with NAME={path}"
+            raise Refusal(f"{path} holds {_listed(contents)}, {wanted}{advice}")
+        (contents,) = contents.values()
+    if not name and len(names) != 1:
+        raise Refusal(f"say which input {path} is, as NAME={path}. There are {_listed(names)}")
+    return {name or names[0]: contents}
+
+
+def _listed(names: Collection[str]) -> str:
+    shown = [repr(name) for name in list(names)[:12]]
+    return ", ".join(shown + ["..."] * (len(names) > len(shown))) or "none"
