@@ -4,7 +4,7 @@ import json
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from attrs import asdict
+from attrs import asdict, evolve
 
 from clsched import Engine, Explanation, PlanSummary, Span, StepSummary
 from clsched.cli import text
@@ -27,7 +27,7 @@ async def show_plan(
         spans = sorted(profiles, key=length)[_PROFILES // 2]
         title = f"{engine.name} on {explanation.device}, {explanation.precision}"
         with picture.open() as file:
-            file.write(draw(spans, title, described(inputs)))
+            file.write(draw(_relabelled(spans, explanation), title, described(inputs)))
     if as_json:
         print(json.dumps(asdict(explanation) | {"spans": [asdict(s) for s in spans]}, indent=2))
         return
@@ -40,6 +40,21 @@ async def show_plan(
     if picture:
         facts.append(("Timeline", f"{text.duration(length(spans))}, drawn in {picture.path}"))
     text.print_table(["", ""], facts)
+
+
+def _relabelled(spans: Sequence[Span], explanation: Explanation) -> list[Span]:
+    """A chain is named after its first node, which says little of a launch that has dozens."""
+    counts = {
+        (number, step.label): len(step.nodes)
+        for plan in explanation.plans
+        for number, step in enumerate(plan.steps)
+    }
+    return [
+        evolve(span, label=f"{count} nodes from {span.label}")
+        if (count := counts.get((span.step, span.label), 0)) > _NODES_SHOWN
+        else span
+        for span in spans
+    ]
 
 
 def _print_steps(plan: PlanSummary, spans: Sequence[Span]) -> None:

@@ -9,6 +9,7 @@ from clsched.cli import text
 
 _WIDTH, _LEFT, _RIGHT, _TOP = 920, 96, 24, 66
 _ROW, _BAR, _LETTER = 28, 20, 6.4
+_QUEUES = ("host", "upload", "compute", "download")
 _KINDS = {"host": "host step", "upload": "upload", "launch": "kernel", "download": "download"}
 
 # The picture has its own background, since a page's theme need not be the system's.
@@ -19,7 +20,7 @@ text { font: 12px sans-serif; fill: #1f2328 }
 .inside { font-size: 11px; fill: #fff; pointer-events: none }
 .card { fill: #fff; stroke: #d1d9e0 }
 .grid { stroke: #e4e8ec }
-.wait { stroke: #59636e; stroke-width: 0.8; fill: none; opacity: 0.7 }
+.wait { stroke: #59636e; stroke-width: 0.8; opacity: 0.7 }
 .launch { fill: #2166b5 } .upload { fill: #1a7f5a }
 .download { fill: #8a4bb8 } .host { fill: #b85c00 }
 @media (prefers-color-scheme: dark) {
@@ -59,11 +60,12 @@ def draw(spans: Sequence[Span], title: str, subtitle: str) -> bytes:
     for row, name in enumerate(names):
         _add(svg, "text", "queue", name, x=_LEFT - 10, y=y_of(row) + 4, text_anchor="end")
 
-    ends: dict[int, str] = {}  # Step numbers start again in each plan of a request.
+    ends: dict[int, tuple[float, float]] = {}  # Step numbers start again in each plan of a request.
     for span, row in zip(spans, rows, strict=True):
-        for step in span.waits:
-            _add(svg, "path", "wait", d=f"M{ends[step]} L{x_of(span.start):.1f} {y_of(row)}")
-        ends[span.step] = f"{x_of(span.end):.1f} {y_of(row)}"
+        if span.waits:
+            x, y = max(ends[step] for step in span.waits)
+            _add(svg, "line", "wait", x1=x, y1=y, x2=x_of(span.start), y2=y_of(row))
+        ends[span.step] = x_of(span.end), y_of(row)
     for span, row in zip(spans, rows, strict=True):
         _bar(svg, span, x_of(span.start), x_of(span.end), y_of(row))
     _legend(svg, spans, bottom + 42)
@@ -78,10 +80,10 @@ def _rows(spans: Sequence[Span]) -> tuple[list[str], list[int]]:
     places = {}
     for index, span in sorted(enumerate(spans), key=lambda pair: pair[1].start):
         busy = ends.setdefault(span.queue, [])
-        free = (n for n, end in enumerate(busy) if end <= span.start or span.kind == "launch")
-        level = next(free, len(busy))
+        free = (n for n, end in enumerate(busy) if end <= span.start)
+        level = 0 if span.queue.startswith("compute") else next(free, len(busy))
         busy[level : level + 1] = [span.end]
-        places[index] = list(_KINDS).index(span.kind), len(span.queue), span.queue, level
+        places[index] = _QUEUES.index(span.queue.split()[0]), len(span.queue), span.queue, level
     order = sorted(set(places.values()))
     names = ["" if level else queue for *_, queue, level in order]
     return names, [order.index(places[index]) for index in range(len(spans))]
@@ -110,8 +112,8 @@ def _legend(svg: Element, spans: Sequence[Span], y: float) -> None:
             _add(svg, "text", "faint", name, x=x + 17, y=y)
             x += 40 + _LETTER * len(name)
     if any(span.waits for span in spans):
-        _add(svg, "path", "wait", d=f"M{x} {y - 10} l12 12")
-        _add(svg, "text", "faint", "wait for another queue", x=x + 17, y=y)
+        _add(svg, "line", "wait", x1=x, y1=y - 10, x2=x + 12, y2=y + 2)
+        _add(svg, "text", "faint", "the last event that a step awaited", x=x + 17, y=y)
 
 
 def _cut(label: str, letters: int) -> str:
