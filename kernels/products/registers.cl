@@ -14,7 +14,7 @@
 {# Adds `length` cells of run0, run1... times the weights at panel0, panel1..., which it advances.
    With a `pace`, it also prefetches from `ahead` on, that many bytes for each cell. #}
 {% macro add_products(length, stride=1, pace=none) %}
-{% set unrolled = 1 if length is not integer else length if 0 < length < 10 else 4 if length % 4 == 0 else 3 if length % 3 == 0 else 1 %}
+{% set unrolled = 1 %}
 {% set step = 1 if stride is integer and stride == 1 else code.number(stride, "stride") %}
 #pragma unroll 1
 for (long outer = 0; outer < {{ code.number(length, "length") }}; outer += {{ unrolled }})

@@ -155,6 +155,9 @@ class Replay:
 
     def wait(self, *, ended: bool = False) -> None:
         """Raises `DeviceError` if a command failed, and `InputError` if a kernel's check did."""
+        # A thread that waits is one of the workers of Intel's CPU runtime, but only if no marker
+        # holds the awaited command back.
+        self.pace(0)
         events = self.slot.events
         api.wait([events[n] for n in self.script.tails], api.quick if ended else api.blocking)
         plan = self.script.plan
