@@ -86,6 +86,14 @@ def set_argument(kernel: c_void_p, index: int, value: Any) -> None:
     check(quick.clSetKernelArg(kernel, index, size, byref(value)), "binding a kernel's argument")
 
 
+def free(buffer: cl.Buffer) -> None:
+    """Blocks, but unlike pyopencl not with the GIL: the driver may wait for the device."""
+    held = handle(buffer)
+    quick.clRetainMemObject(held)
+    buffer.release()
+    blocking.clReleaseMemObject(held)
+
+
 def zero(queue: c_void_p, buffer: c_void_p, nbytes: int) -> None:
     status = blocking.clEnqueueFillBuffer(
         queue, buffer, b"\0", c_size_t(1), ZERO, c_size_t(nbytes), 0, None, None

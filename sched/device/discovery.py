@@ -175,6 +175,7 @@ def _disown() -> None:
     """The child of a fork has none of the drivers' threads, and its locks may be held for ever."""
     for device in _opened:
         device.failure, device.forked = _FORKED, True
+        device.workers.disown()
 
 
 if hasattr(os, "register_at_fork"):

@@ -27,9 +27,11 @@ _LOG_CHARACTERS = 4000
 class Program:
     """Lives for as long as a plan uses one of its kernels."""
 
-    def __init__(self, handle: c_void_p) -> None:
+    def __init__(self, handle: c_void_p, workers: Workers) -> None:
         self.handle = handle
-        weakref.finalize(self, api.quick.clReleaseProgram, handle).atexit = False
+        # Releasing waits for any build under way, and the last user may be an event loop.
+        release = functools.partial(api.blocking.clReleaseProgram, handle)
+        weakref.finalize(self, workers.queue, release).atexit = False
 
     def kernel(self, name: str) -> c_void_p:
         """A new kernel, which the caller releases."""
@@ -107,7 +109,7 @@ class Programs:
         )
 
     def _linked(self, handle: c_void_p) -> Program:
-        program = Program(handle)
+        program = Program(handle, self._workers)
         if status := api.blocking.clBuildProgram(handle, 0, None, self._options, None, None):
             wrapped = cl.Program.from_int_ptr(handle.value or 0)
             report = str(wrapped.get_build_info(self._device, cl.program_build_info.LOG))

@@ -1,7 +1,9 @@
 """The threads that wait for a device, compile for it and copy for it."""
 
+import contextlib
 import os
 import threading
+from collections import deque
 from collections.abc import Callable, Sequence
 from queue import SimpleQueue
 from typing import TypeVar
@@ -23,6 +25,9 @@ class Workers:
     def __init__(self) -> None:
         self._idle: list[SimpleQueue[Callable[[], object] | None]] = []
         self._threads: dict[threading.Thread, SimpleQueue[Callable[[], object] | None]] = {}
+        self._backlog: deque[Callable[[], object]] = deque()
+        self._cores = [None] * CORES
+        """One token for each. Finalizers queue jobs, and can run while a semaphore is locked."""
 
     def start(self, job: Callable[[], object]) -> None:
         try:
@@ -33,6 +38,12 @@ class Workers:
             thread.start()
             self._threads[thread] = inbox
         inbox.put(job)
+
+    def queue(self, job: Callable[[], object]) -> None:
+        """For jobs that come in any number and wait for nothing: one runs on each core."""
+        self._backlog.append(job)
+        if self._take_core():
+            self.start(self._work_off)
 
     def map(self, function: Callable[[_T], _R], items: Sequence[_T], threads: int) -> list[_R]:
         """Apply a function on this thread and up to `threads - 1` others. Blocks."""
@@ -63,6 +74,29 @@ class Workers:
             thread, inbox = self._threads.popitem()
             inbox.put(None)
             thread.join()
+
+    def disown(self) -> None:
+        """In the child of a fork, queued jobs must never run: they would enter the driver."""
+        self._cores = []
+
+    def _take_core(self) -> bool:
+        try:
+            self._cores.pop()
+        except IndexError:
+            return False
+        return True
+
+    def _work_off(self) -> None:
+        while True:
+            try:
+                with contextlib.suppress(IndexError):
+                    while True:
+                        self._backlog.popleft()()
+            finally:
+                self._cores.append(None)
+            # A job may have come just before the release, and found no core.
+            if not (self._backlog and self._take_core()):
+                return
 
     def _serve(self, inbox: SimpleQueue[Callable[[], object] | None]) -> None:
         while job := inbox.get():

@@ -6,7 +6,6 @@ Otherwise a worker thread drives the flight, so that it depends on no event loop
 
 from __future__ import annotations
 
-import inspect
 import math
 import threading
 import time
@@ -14,23 +13,25 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-import anyio
 import anyio.lowlevel
-import anyio.to_thread
 import pyopencl as cl
 
 from clsched.device import Device
+from clsched.dispatch.chores import do_chores
 from clsched.dispatch.flight import Flight
-from clsched.dispatch.outcome import Outcome, call_soon, current_loop, fail_all, wake
 from clsched.dispatch.tenant import Request, Tenant
 from clsched.errors import DeviceError, Error
 from clsched.log import log
-from clsched.queues import Binding, Chore, Lanes, Memory, Replay
+from clsched.outcome import Outcome, call_soon, current_loop, fail_all, wake
+from clsched.queues import Binding, Lanes, Memory, Replay
 from clsched.queues.slot import Slot
 from clsched.queues.timeline import Span, spans_of
 
-_POLL_SECONDS = 3e-3
-"""Plans shorter than this are polled for: waking a sleeping thread and then the loop is slow."""
+_POLL_SECONDS = {"gpu": 3e-3, "cpu": 0.25e-3}
+"""Shorter plans are polled for, since waking a sleeping thread and then the loop is slow.
+
+On a CPU, polling takes a core from the kernels.
+"""
 _SPIN_SECONDS, _URGENT_SPIN_SECONDS = 50e-6, 600e-6
 """How long polling keeps the event loop from other tasks."""
 _CONTEST_SECONDS = 1.0
@@ -61,21 +62,32 @@ class Dispatcher:
         self._queued: dict[Tenant, None] = {}
         self._clock = 0.0
         self._contest = (0, -math.inf)
-        self._pump_due = False
+        self._pump_due: tuple[Any, int] | None = None
+        """The loop that will soon choose among the requests of some priority."""
+        self._unyielded = False
+        """Whether an urgent request has ended without its loop having had a turn since."""
         device.on_failure.append(self._fail_everything)
 
     async def run(self, request: Request) -> dict[str, Any]:
+        loop = current_loop()
         try:
-            if flight := self._submit(request):
-                await self._accompany(flight)
+            if flight := self._submit(request, loop):
+                await self._accompany(flight, loop)
                 if request.done:
                     return request.result()
             if request.binding.script.calls_user:
-                await _do_chores(request)
-            return await request.wait()
+                await do_chores(request, loop)
+            await request.arm(loop)
+            return request.result()
         finally:
             if not request.done:
                 self._cancel(request)
+
+    def others(self, tenant: Tenant) -> int:
+        """How many requests other engines have here."""
+        with self._lock:
+            tenants = self._tenants() - {tenant}
+            return sum(len(other.waiting) + other.running for other in tenants)
 
     def close(self, tenant: Tenant, refusal: Error) -> Outcome[None]:
         """Fail a tenant's requests. The outcome says when the device is done with them."""
@@ -92,7 +104,7 @@ class Dispatcher:
 
     # Choosing. Those without a `with self._lock` need it held.
 
-    def _submit(self, request: Request) -> Flight | None:
+    def _submit(self, request: Request, loop: Any) -> Flight | None:
         """Queue a request. Returns its flight if it starts at once and alone."""
         tenant, priority = request.tenant, request.priority
         with self._lock:
@@ -105,7 +117,7 @@ class Dispatcher:
                 return self._depart([request], request.binding)
             tenant.add(request)
             self._queued[tenant] = None
-            if self._pump_due and priority <= self._lowest():
+            if self._pump_due == (loop, priority):
                 return None
             if priority > self._lowest():
                 self._contest = priority, time.perf_counter() + _CONTEST_SECONDS
@@ -113,8 +125,8 @@ class Dispatcher:
                 return None
             if request.merger and any(f.tenant is tenant for f in self._ahead(priority)):
                 # The device is busy anyway, so let the tasks that are ready add their requests.
-                self._pump_due = True
-                call_soon(current_loop(), self._pump)
+                self._pump_due = loop, priority
+                call_soon(loop, self._pump)
                 return None
             flights = self._choose()
         own = next((flight for flight in flights if flight.requests == [request]), None)
@@ -128,7 +140,7 @@ class Dispatcher:
 
     def _choose(self) -> list[Flight]:
         """By priority, and within one, whichever engine has had the least device time."""
-        self._pump_due = False
+        self._pump_due = None
         flights = []
         while self._queued:
             open_to = (t for t in self._queued if self._has_room(t, t.first().priority))
@@ -139,6 +151,9 @@ class Dispatcher:
             if not tenant.waiting:
                 del self._queued[tenant]
         return flights
+
+    def _tenants(self) -> set[Tenant]:
+        return {*self._queued, *(flight.tenant for flight in self._flights)}
 
     def _lowest(self) -> float:
         return min([flight.priority for flight in self._flights], default=math.inf)
@@ -175,8 +190,11 @@ class Dispatcher:
             request.tenant.remove(request)
             if not request.tenant.waiting:
                 self._queued.pop(request.tenant, None)
-            if (flight := request.flight) and all(other.done for other in flight.requests):
-                flight.abandon()
+            if flight := request.flight:
+                # The first request's task does the chores of all. The others must start again.
+                orphaned = request is flight.requests[0] and flight.binding.script.calls_user
+                if orphaned or all(other.done for other in flight.requests):
+                    flight.abandon()
 
     def _withdraw(self, tenant: Tenant) -> list[Request]:
         requests = [*tenant.waiting.values()]
@@ -191,8 +209,7 @@ class Dispatcher:
 
     def _fail_everything(self) -> None:
         with self._lock:
-            tenants = {*self._queued, *(flight.tenant for flight in self._flights)}
-            requests = [request for tenant in tenants for request in self._withdraw(tenant)]
+            requests = [request for tenant in self._tenants() for request in self._withdraw(tenant)]
         fail_all(requests, DeviceError(f"{self.device.name}: {self.device.failure}"))
 
     # Flying.
@@ -201,16 +218,16 @@ class Dispatcher:
         for flight in flights:
             self.device.workers.start(partial(self._drive, flight))
 
-    async def _accompany(self, flight: Flight) -> None:
+    async def _accompany(self, flight: Flight, loop: Any) -> None:
         """Do on the request's own task whatever is quick, and leave the rest to a worker."""
         binding, script = flight.binding, flight.binding.script
         try:
             if binding.light and (slot := self.memory.take_idle(binding)):
                 replay = self._board(flight, slot)
                 replay.advance(self._slice(flight))
-                # On a CPU, polling would take a core from the kernels.
-                if replay.enqueued and script.measured < _POLL_SECONDS and not script.info.is_cpu:
-                    await anyio.lowlevel.checkpoint()
+                if replay.enqueued and script.measured < _POLL_SECONDS[script.info.kind]:
+                    if not self._may_keep(flight, loop):
+                        await anyio.lowlevel.checkpoint()
                     while (spin := self._spin(flight)) and not flight.abandoned:
                         if replay.poll(spin):
                             self._land(flight, replay, ended=True)
@@ -224,9 +241,18 @@ class Dispatcher:
         else:
             self._hand_over([flight])
 
+    def _may_keep(self, flight: Flight, loop: Any) -> bool:
+        """An urgent request need not yield to the tasks of a flood, but never twice running."""
+        if len(self._flights) == 1 or self._unyielded or len(self._ahead(flight.priority)) > 1:
+            self._unyielded = False
+            return False
+        self._unyielded = True
+        call_soon(loop, partial(setattr, self, "_unyielded", False))
+        return True
+
     def _spin(self, flight: Flight) -> float:
         """How long to poll without yielding. Not at all if the loop has better things to do."""
-        if time.perf_counter() - flight.began > 2 * _POLL_SECONDS:
+        if time.perf_counter() - flight.began > 2 * _POLL_SECONDS[flight.binding.script.info.kind]:
             return 0
         if len(self._flights) == 1:
             return _SPIN_SECONDS
@@ -310,8 +336,8 @@ class Dispatcher:
         """Answer the requests at once, but keep the slot until the device is done with it."""
         if isinstance(error, cl.Error):
             error = DeviceError(f"{self.device.name}: {error}")
-        if error and len(flight.requests) > 1:
-            self._retry_alone(flight)
+        if len(flight.requests) > 1:
+            self._retry(flight, alone=error is not None)
         elif error:
             log("debug", "request failed", model=flight.tenant.name, error=str(error))
             fail_all(flight.requests, error)
@@ -329,12 +355,16 @@ class Dispatcher:
                 self.device.fail(f"the device was lost ({loss}). Open a new engine.")
         self._hand_over(self._retire(flight, broken=broken))
 
-    def _retry_alone(self, flight: Flight) -> None:
-        """Only then can the request at fault be told from the others."""
+    def _retry(self, flight: Flight, *, alone: bool) -> None:
+        """Queue a batch's requests again. Only alone can one at fault be told from the others."""
         with self._lock:
+            if flight.tenant.refusal or self.device.failure:
+                return
             for request in flight.requests:
-                request.flight = request.merger = None
-                if not request.done and not flight.abandoned:
+                request.flight = None
+                if alone:
+                    request.merger = None
+                if not request.done:
                     flight.tenant.add(request)
                     self._queued[flight.tenant] = None
 
@@ -364,27 +394,3 @@ class Dispatcher:
                     outcome.succeed(None)
                 wake(tenant.emptied)
             return self._choose()
-
-
-async def _do_chores(request: Request) -> None:
-    """Run a user's host steps under the request's task, so that they are cancelled with it."""
-    async with anyio.create_task_group() as group:
-        while True:
-            event = request.arm()
-            if request.done:
-                group.cancel_scope.cancel()
-                return
-            while request.chores:
-                group.start_soon(_do_chore, request.chores.pop(0))
-            await event.wait()
-
-
-async def _do_chore(chore: Chore) -> None:
-    try:
-        # In a list, since trio takes a coroutine from a thread for a mistake.
-        (result,) = await anyio.to_thread.run_sync(lambda: [chore.call()], abandon_on_cancel=True)
-        if inspect.isawaitable(result):
-            result = await result
-    except Exception as error:
-        result = error
-    chore.reply(result)

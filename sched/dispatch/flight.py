@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from clsched.device import Device
-from clsched.dispatch.outcome import wake
 from clsched.dispatch.tenant import Request
+from clsched.outcome import wake
 from clsched.queues import Binding, Chore, Replay
 from clsched.queues.copies import copy_all
 from clsched.queues.lanes import Lane
@@ -91,6 +91,6 @@ class Flight:
         return parts
 
     def _ask(self, chore: Chore) -> None:
-        (request,) = self.requests
+        request = self.requests[0]
         request.chores.append(chore)
         wake([request])

@@ -8,14 +8,15 @@ from collections import Counter, OrderedDict
 from collections.abc import Hashable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Protocol
 
-from clsched.dispatch.outcome import Outcome
+from clsched.outcome import Outcome
 from clsched.queues import Binding, Chore
 from clsched.queues.timeline import Span
 
 if TYPE_CHECKING:
     from clsched.dispatch.flight import Flight
 
-_numbers = itertools.count()
+numbers = itertools.count()
+"""Requests' ids, in their order of arrival."""
 
 
 class Merger(Protocol):
@@ -49,12 +50,12 @@ class Request(Outcome[dict[str, Any]]):
     def __init__(
         self, tenant: Tenant, binding: Binding, inputs: Mapping[str, Any], priority: int
     ) -> None:
-        super().__init__()
+        self.done, self.error, self.alarm = False, None, None  # Faster than calling the base.
         self.tenant = tenant
         self.binding = binding
         self.inputs = inputs
         self.priority = priority
-        self.number = next(_numbers)
+        self.number = next(numbers)
         self.merger: Merger | None = None
         self.rows = 1
         self.counted = True

@@ -7,15 +7,15 @@ slow to import is imported while the engine opens, on a thread.
 from __future__ import annotations
 
 import operator
+import threading
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from functools import partial
 from typing import TYPE_CHECKING, Any, Self
 
-import anyio.to_thread
-
 from clsched.engine.settings import Kept, ModelSource, Settings
 from clsched.errors import EngineClosed
+from clsched.outcome import backend_of, current_loop, offload
 
 if TYPE_CHECKING:
     from clsched.compiler.options import Precision
@@ -28,6 +28,8 @@ if TYPE_CHECKING:
     from clsched.plan import Plan
     from clsched.queues.timeline import Span
     from clsched.tensor import TensorSpec
+
+_OPENING = "is still opening"
 
 
 class Engine:
@@ -66,19 +68,26 @@ class Engine:
         self._state = "is not open: use `async with Engine(...) as engine`"
 
     async def __aenter__(self) -> Self:
-        if self._model is not None:
+        if self._model is not None or self._state == _OPENING:
             raise RuntimeError("the engine is open already")
-        self._model = await anyio.to_thread.run_sync(self._load, abandon_on_cancel=True)
+        before, self._state = self._state, _OPENING
+        try:
+            model = await offload(_on_new_thread, partial(self._load, backend_of(current_loop())))
+        finally:
+            closed = self._state != _OPENING
+            self._state = self._state if closed else before
+        if closed:
+            raise EngineClosed("the engine was closed while it was opening")
+        self._model = model
         return self
 
-    async def __aexit__(self, *exception: object) -> None:
-        await self.aclose()
+    async def __aexit__(self, kind: object, error: object, traceback: object) -> None:
+        # Ctrl-C may have struck anywhere, even between a flight's departure and its take-off.
+        await self._close(wait=error is None or isinstance(error, Exception))
 
     async def aclose(self) -> None:
         """Fail the unfinished requests with `EngineClosed`, and free the device's memory."""
-        model, self._model, self._state = self._model, None, "was closed"
-        if model:
-            await model.close()
+        await self._close(wait=True)
 
     @property
     def inputs(self) -> tuple[TensorSpec, ...]:
@@ -178,8 +187,21 @@ class Engine:
             raise EngineClosed(f"the engine {self._state}")
         return self._model
 
-    def _load(self) -> Model:
+    async def _close(self, *, wait: bool) -> None:
+        model, self._model, self._state = self._model, None, "was closed"
+        if model:
+            await model.close(wait=wait)
+
+    def _load(self, backend: str) -> Model:
+        import anyio.lowlevel
+
         from clsched.engine import explain, stream, trace, warmup  # noqa: F401
         from clsched.engine.model import Model
 
+        anyio.run(anyio.lowlevel.checkpoint, backend=backend)  # It imports that at first use.
         return Model(self._source, self._settings)
+
+
+def _on_new_thread(job: Callable[[], None]) -> None:
+    """The process waits for it, since ending while a thread is inside a driver aborts."""
+    threading.Thread(target=job, name="clsched", daemon=False).start()

@@ -54,8 +54,6 @@ class Batcher:
             raise Unproven(self.refusal)
         if len({shape[0] for shape in shapes}) > 1 or not shapes[0][0]:
             raise Unproven("the inputs' first axes are empty or differ in length")
-        if alone.script.calls_user:
-            raise Unproven("a host step runs in the task of its own request")
         row = tuple(shape[1:] for shape in shapes)
         with self._lock:
             if row not in self._mergers:

@@ -11,10 +11,10 @@ from attrs import frozen
 from clsched.compiler import Signature, simplified
 from clsched.compiler.fuse import fuse
 from clsched.compiler.rows import Unproven
-from clsched.dispatch.outcome import offload
 from clsched.engine.plans import Case
 from clsched.engine.runner import Runner
 from clsched.kernel import Launch
+from clsched.outcome import offload
 from clsched.plan import Download, Upload
 from clsched.queues import Binding, Script
 from clsched.queues.timeline import StepKind, queue_name, step_kind
@@ -60,7 +60,7 @@ class Explanation:
 
 
 async def explain(runner: Runner, case: Case, inputs: Mapping[str, Any]) -> Explanation:
-    offloaded, plans = partial(offload, runner.device.workers), runner.plans
+    offloaded, plans = partial(offload, runner.device.workers.start), runner.plans
     parts: dict[Script, tuple[Case, Binding]] = {}
 
     async def note(part: Case, binding: Binding, arrays: Mapping[str, Any]) -> dict[str, Any]:

@@ -17,7 +17,7 @@ _NAMES_SHOWN = 12
 
 def named(specs: Sequence[TensorSpec], inputs: Mapping[str, Any]) -> dict[str, Any]:
     """The inputs in the model's order."""
-    if not isinstance(inputs, Mapping):
+    if type(inputs) is not dict and not isinstance(inputs, Mapping):
         raise InputError(
             f"inputs must map the names {listed(spec.name for spec in specs)} to arrays, "
             f"not be of type {type(inputs).__name__}"
@@ -49,6 +49,18 @@ def is_clean(spec: TensorSpec, value: object) -> bool:
     )
 
 
+def clean_shapes(
+    specs: Sequence[TensorSpec], inputs: Mapping[str, Any]
+) -> tuple[tuple[int, ...], ...] | None:
+    """The shapes of named inputs, if none needs converting."""
+    shapes = []
+    for spec in specs:
+        if not is_clean(spec, value := inputs[spec.name]):
+            return None
+        shapes.append(value.shape)
+    return tuple(shapes)
+
+
 def is_on_device(value: object) -> bool:
     """Whether it is a pyopencl array. If so, someone has imported their slow module."""
     return isinstance(value, getattr(sys.modules.get("pyopencl.array"), "Array", ()))
@@ -72,6 +84,8 @@ def converted(spec: TensorSpec, value: Any, device: Device) -> Any:
     check_shape(spec, array.shape)
     if array.size > MAX_ELEMENTS:  # A broadcast view can be, at no cost to the caller.
         raise InputError(f"input {spec.name!r} has more than {MAX_ELEMENTS:,} elements")
+    if array.size * spec.dtype.itemsize > device.memory_budget:
+        raise InputError(f"input {spec.name!r} is larger than the memory budget of {device.name}")
     return np.asarray(array, order="C") if array.dtype == spec.dtype else _cast(spec, array)
 
 

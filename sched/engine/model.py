@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
+import math
 import os
 import threading
 import time
@@ -18,15 +18,25 @@ from attrs import evolve
 from clsched import log, onnx
 from clsched.compiler import Options
 from clsched.device import Device, DeviceChoice, describe, open_device
-from clsched.dispatch.outcome import offload
+from clsched.dispatch.tenant import Request, numbers
 from clsched.engine.batching import Batcher
-from clsched.engine.inputs import converted, is_clean, is_on_device, is_quick, listed, named
+from clsched.engine.inputs import (
+    clean_shapes,
+    converted,
+    is_clean,
+    is_on_device,
+    is_quick,
+    listed,
+    named,
+)
 from clsched.engine.plans import Case, Plans, shapes_of
 from clsched.engine.runner import Runner
 from clsched.engine.settings import Kept, ModelSource, Settings
 from clsched.engine.stats import QUANTILES, Stats
 from clsched.errors import DeviceError, EngineClosed, InputError, Overloaded
 from clsched.graph import Graph
+from clsched.outcome import offload
+from clsched.queues import Binding
 from clsched.tune import Store
 
 _LATENCIES = 4096
@@ -48,27 +58,31 @@ class Model:
         self._counts = Counter[str]()
         self._latencies: deque[float] = deque(maxlen=_LATENCIES)
         self._lock = threading.Lock()
-        self._numbers = itertools.count()
         names, seconds = [device.name for device in devices], time.perf_counter() - start
         log.log("info", "loaded", model=self.name, devices=names, seconds=seconds)
 
     async def run(self, inputs: Mapping[str, Any], priority: int, keep: Kept) -> dict[str, Any]:
-        start, ending, runner = time.perf_counter(), "cancelled", None
+        start, ending, runner, request = time.perf_counter(), "cancelled", None, None
         try:
             arrays = named(self.graph.inputs, inputs)
             runner = self._admit(arrays)
-            if keep or not all(map(is_clean, self.graph.inputs, arrays.values())):
+            if keep or (shapes := clean_shapes(self.graph.inputs, arrays)) is None:
                 case = await self.case(arrays, runner.device, keep)
             else:
-                case = Case(self.graph, shapes_of(arrays))
-            outputs = await runner.run(case, arrays, priority)
+                case = Case(self.graph, shapes)
+            found = runner.plans.find(case) or await runner.bind(case)
+            if isinstance(found, Binding):
+                request = runner.request(case, found, arrays, priority)
+                outputs = await runner.dispatcher.run(request)
+            else:
+                outputs = await runner.execute(case, arrays, partial(runner.submit, priority, None))
             ending = "completed"
             return outputs
         except Exception as error:
             ending = "refused" if isinstance(error, Overloaded) else "failed"
             raise
         finally:
-            self._record(runner, ending, time.perf_counter() - start)
+            self._record(runner, request, ending, time.perf_counter() - start)
 
     async def case(self, arrays: dict[str, Any], device: Device, keep: Kept = False) -> Case:
         """Make the inputs clean in place, and say what plan they need."""
@@ -76,8 +90,8 @@ class Model:
         for spec in self.graph.inputs:
             if not is_clean(spec, value := arrays[spec.name]):
                 convert = partial(converted, spec, value, device)
-                quick = is_quick(value)
-                arrays[spec.name] = convert() if quick else await offload(device.workers, convert)
+                quick, queue = is_quick(value), device.workers.queue
+                arrays[spec.name] = convert() if quick else await offload(queue, convert)
         brought = frozenset(name for name, array in arrays.items() if is_on_device(array))
         return Case(self.graph, shapes_of(arrays), brought, self._kept(keep))
 
@@ -118,7 +132,7 @@ class Model:
             memory=dict(memory),
         )
 
-    async def close(self) -> None:
+    async def close(self, *, wait: bool) -> None:
         """Everything is set in motion before the first wait, so cancelling this leaks nothing."""
         refusal = EngineClosed(f"the engine for {self.name!r} was closed")
         runners = [runner for runner in self.runners if not runner.device.forked]
@@ -126,8 +140,9 @@ class Model:
         for runner in runners:
             runner.plans.close(refusal)
         for runner, outcome in zip(runners, emptied, strict=True):
-            if not runner.device.failure:
+            if wait and not runner.device.failure:
                 await outcome.wait()
+                await offload(runner.device.workers.start, runner.plans.memory.sweep)
 
     def _runner(self, device: Device) -> Runner:
         settings = self.settings
@@ -144,7 +159,7 @@ class Model:
         runner = self.runners[0]
         if len(self.runners) > 1:
             able = self.runners_for(inputs.values())
-            runner = min(able, key=lambda runner: (bool(runner.device.failure), runner.load))
+            runner = min(able, key=_burden)
         runner.device.check()
         with self._lock:
             limit = self.settings.max_waiting
@@ -168,7 +183,9 @@ class Model:
             raise InputError(f"unknown output {listed(unknown)}. The model has {listed(outputs)}")
         return kept
 
-    def _record(self, runner: Runner | None, ending: str, seconds: float) -> None:
+    def _record(
+        self, runner: Runner | None, request: Request | None, ending: str, seconds: float
+    ) -> None:
         if self.runners[0].device.forked:
             return
         with self._lock:
@@ -178,8 +195,14 @@ class Model:
             if ending == "completed":
                 self._latencies.append(seconds)
         if log.enabled():
-            number = next(self._numbers)
+            number = request.number if request else next(numbers)
             log.log("debug", f"request {ending}", model=self.name, request=number, seconds=seconds)
+
+
+def _burden(runner: Runner) -> float:
+    if runner.device.failure:
+        return math.inf
+    return runner.load + runner.dispatcher.others(runner.tenant)
 
 
 def _open_early(choices: Iterable[DeviceChoice]) -> None:

@@ -10,16 +10,17 @@ from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
+import pyopencl as cl
 from attrs import evolve
 
 from clsched.compiler import Options, Signature, compile_plan
 from clsched.device import Device
-from clsched.dispatch.outcome import Outcome, fail_all, wake
 from clsched.engine.inputs import check_shape
-from clsched.errors import Error
+from clsched.errors import DeviceError, Error
 from clsched.graph import Graph
 from clsched.kernel import DeviceInfo
 from clsched.log import log
+from clsched.outcome import Outcome, fail_all, wake
 from clsched.queues import Binding, Memory, Script
 
 Shapes: TypeAlias = tuple[tuple[int, ...], ...]
@@ -126,7 +127,7 @@ class Plans:
             self._classes.setdefault(key, []).append(script)
             while len(self._scripts) > MAX_PLANS:
                 log("info", "evicted a plan", model=self.name)
-                self._forget(next(iter(self._scripts)))
+                self._forget([*self._scripts][0])  # noqa: RUF015  `find` reorders without the lock.
         self._remember(case, binding)
         return binding
 
@@ -153,7 +154,7 @@ class Plans:
             old, self.options = self.options.choices, evolve(self.options, choices=choices)
             outdated = [
                 script
-                for script in self._scripts
+                for script in [*self._scripts]
                 for key, candidates in script.plan.decisions.items()
                 if choices.get(key, candidates[0]) != old.get(key, candidates[0])
             ]
@@ -185,6 +186,8 @@ class Plans:
                     return
             try:
                 result: Binding | Exception = self.prepare(case)
+            except cl.Error as error:
+                result = DeviceError(f"{self.device.name}: {error}")
             except Exception as error:
                 result = error
             with self._lock:

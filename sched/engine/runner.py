@@ -12,11 +12,11 @@ import numpy as np
 from clsched.compiler.split import Split
 from clsched.device import Device
 from clsched.dispatch import Dispatcher, Request, Tenant
-from clsched.dispatch.outcome import offload
 from clsched.engine.batching import Batcher
 from clsched.engine.plans import Case, Plans, shapes_of
 from clsched.errors import ModelError
 from clsched.graph import Graph, Undecided
+from clsched.outcome import offload
 from clsched.plan import Plan
 from clsched.queues import Binding
 from clsched.queues.timeline import Span
@@ -41,15 +41,14 @@ class Runner:
         self.tuned = 0
         self._splits = weakref.WeakKeyDictionary[Graph, Split]()
 
-    async def run(self, case: Case, inputs: Mapping[str, Any], priority: int) -> dict[str, Any]:
-        """`inputs` are clean, and in the graph's order."""
-        binding = self.plans.find(case) or await self.bind(case)
-        if isinstance(binding, Split):
-            return await self.execute(case, inputs, partial(self.submit, priority, None))
+    def request(
+        self, case: Case, binding: Binding, inputs: Mapping[str, Any], priority: int
+    ) -> Request:
+        """One that may be joined with others."""
         request = Request(self.tenant, binding, inputs, priority)
         if not (case.device_inputs or case.device_outputs):
             self.batcher.seat(request, case.shapes)
-        return await self.dispatcher.run(request)
+        return request
 
     async def submit(
         self,
@@ -75,7 +74,7 @@ class Runner:
         try:
             return self.plans.find(case) or await self.plans.get(case)
         except Undecided as undecided:
-            split = await offload(self.device.workers, partial(Split, case.graph, undecided))
+            split = await offload(self.device.workers.start, partial(Split, case.graph, undecided))
             return self._splits.setdefault(case.graph, split)
 
     async def execute(
@@ -86,11 +85,11 @@ class Runner:
         if isinstance(found, Binding):
             return await submit(case, found, inputs)
         if case.device_inputs:
-            inputs = await offload(workers, partial(fetched, inputs, self.device))
+            inputs = await offload(workers.start, partial(fetched, inputs, self.device))
         stack: list[_Stages] = [found.run(dict(inputs))]
         arrays: Any = None
         while stack:
-            graph, arrays = await offload(workers, partial(_resume, stack[-1], arrays))
+            graph, arrays = await offload(workers.start, partial(_resume, stack[-1], arrays))
             if graph is None:
                 stack.pop()
                 continue
@@ -100,7 +99,7 @@ class Runner:
             else:
                 stack.append(found.run(arrays))
                 arrays = None
-        return await offload(workers, partial(self._delivered, arrays, case.device_outputs))
+        return await offload(workers.start, partial(self._delivered, arrays, case.device_outputs))
 
     def _delivered(self, outputs: Mapping[str, Array], kept: frozenset[str]) -> dict[str, Any]:
         """Copies, since a split may hand back its inputs and constants."""

@@ -24,10 +24,10 @@ import anyio.to_thread
 import numpy as np
 import pyopencl as cl
 
-from clsched.dispatch.outcome import offload
 from clsched.engine.inputs import converted, is_clean, is_on_device, is_quick, named
 from clsched.engine.model import Model
 from clsched.errors import EngineClosed
+from clsched.outcome import offload
 from clsched.queues import LARGE_BYTES
 from clsched.queues.copies import Pinned, copy_all
 from clsched.tensor import Array, TensorSpec
@@ -130,7 +130,9 @@ class Results:
 
     async def _snapshot(self, item: _Item, inputs: Inputs) -> dict[str, Any]:
         """The source may write to its arrays again once it is asked for the next item."""
-        specs = self._model.graph.inputs
+        specs, device = self._model.graph.inputs, self._model.runners[0].device
+        if device.forked:
+            device.check()
         values = [*named(specs, inputs).values()]
 
         def copy() -> dict[str, Any]:
@@ -138,7 +140,7 @@ class Results:
 
         if all(is_quick(v) and not is_on_device(v) for v in values):
             return copy()
-        return await offload(self._model.runners[0].device.workers, copy)
+        return await offload(device.workers.start, copy)
 
     def _copy(self, item: _Item, spec: TensorSpec, value: Any) -> Any:
         runner = self._model.runners_for([value])[0]

@@ -11,13 +11,13 @@ from attrs import evolve
 
 from clsched.compiler.rows import Unproven
 from clsched.dispatch import Request
-from clsched.dispatch.outcome import offload
 from clsched.engine.inputs import named
 from clsched.engine.model import Model
 from clsched.engine.plans import Case, shapes_of
 from clsched.engine.runner import Runner, fetched
 from clsched.engine.settings import Kept
 from clsched.log import log
+from clsched.outcome import offload
 from clsched.queues import Binding, Script
 from clsched.queues.timeline import Span
 from clsched.tensor import Array
@@ -38,7 +38,9 @@ async def warm_up(
         case = await model.case(arrays, runner.device, keep)
         binding, batches = await runner.bind(case), []
         if isinstance(binding, Binding) and not (case.device_inputs or case.device_outputs):
-            batches = await offload(runner.device.workers, partial(_batches, runner, case, binding))
+            batches = await offload(
+                runner.device.workers.start, partial(_batches, runner, case, binding)
+            )
         jobs += [(runner, each) for each in (case, *batches)]
 
     def report(done: int, share: float) -> None:
@@ -47,7 +49,7 @@ async def warm_up(
     for index, (runner, case) in enumerate(jobs):
         batch = arrays
         if case.shapes != shapes_of(arrays):
-            batch = await offload(runner.device.workers, partial(_repeated, arrays, case))
+            batch = await offload(runner.device.workers.start, partial(_repeated, arrays, case))
         await runner.execute(
             case, batch, partial(_rehearse, runner, tuning, partial(report, index))
         )
@@ -81,7 +83,7 @@ async def _rehearse(
 ) -> dict[str, Any]:
     """Tune one plan, and run it: some runtimes compile a kernel at its first launch."""
     plans, store, bench = runner.plans, runner.store, _Bench(runner, case, inputs)
-    offloaded = partial(offload, runner.device.workers)
+    offloaded = partial(offload, runner.device.workers.start)
     try:
         if tuning and store and undecided(binding.script.plan, plans.options.choices):
             known = {**plans.options.choices, **await offloaded(store.read)}
@@ -116,14 +118,14 @@ class _Bench:
             binding.script.build(plans.device)
             return binding
 
-        binding = await offload(plans.device.workers, build)
+        binding = await offload(plans.device.workers.start, build)
         self.scripts.append(binding.script)
         return binding
 
     async def run(self, binding: Binding, spans: list[Span] | None = None) -> Mapping[str, Array]:
         outputs, device = await self.submit(binding, spans), self._runner.device
         if self._case.device_outputs:
-            return await offload(device.workers, partial(fetched, outputs, device))
+            return await offload(device.workers.start, partial(fetched, outputs, device))
         return outputs
 
     def unload(self, binding: Binding) -> None:

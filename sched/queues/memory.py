@@ -6,7 +6,8 @@ import math
 import threading
 import weakref
 from collections import Counter, deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
 import pyopencl as cl
@@ -66,6 +67,9 @@ class Memory:
         self._bytes = Counter[str]()
         self._dropped: deque[int] = deque()
         """The sizes of collected outputs. The collector can run under any lock, so takes none."""
+        self._trash: deque[Callable[[], None]] = deque()
+        """Freeing is slow, so it is left until the lock is released, and never to a loop."""
+        self._sweeping = threading.Lock()
 
     def usage(self) -> dict[str, int]:
         with self._lock:
@@ -128,11 +132,19 @@ class Memory:
                 self._evict(slot.script)
             if self._short:
                 self._returned.notify_all()
+        self._sweep_soon()
 
     def retire(self, script: Script) -> None:
         with self._lock:
             script.retired = True
             self._evict(script)
+        self._sweep_soon()
+
+    def sweep(self) -> None:
+        """Hand back to the driver what no longer counts towards the budget. Blocks."""
+        with self._sweeping:
+            while self._trash:
+                self._trash.popleft()()
 
     def outputs(self, binding: Binding) -> dict[str, Any]:
         """An array for each output that stays on the device."""
@@ -151,7 +163,12 @@ class Memory:
             buffer = _Output(self._device.context, cl.mem_flags.READ_WRITE, max(nbytes, 16))
             self._bytes["outputs"] += nbytes
             weakref.finalize(buffer, self._dropped.append, nbytes)
+        self._sweep_soon()
         return Array(self._device.queue, shape, dtype, data=buffer)
+
+    def _sweep_soon(self) -> None:
+        if self._trash:
+            self._device.workers.queue(self.sweep)
 
     def _new_slot(self, binding: Binding) -> Slot:
         script, queue = binding.script, api.handle(self._queue)
@@ -170,6 +187,7 @@ class Memory:
             self._bytes["reserved"] += reserved
         slot = None
         try:
+            self.sweep()
             recipe.make(self._device, queue, held)
             weights = {weight: held[weight] for weight in script.weights}
             slot = Slot(self._device, binding, capacity, weights, queue)
@@ -180,6 +198,7 @@ class Memory:
                 if slot:
                     self._settle(binding, slot, weights)
                 self._count_users(recipe.reused, -1)
+            self._sweep_soon()
 
     def _outgrow(self, binding: Binding) -> Capacity:
         """Replace a slot that is too small, with room to spare so that growth is rare."""
@@ -218,7 +237,7 @@ class Memory:
             if not weight.users:
                 del self._weights[storage.key]
                 self._bytes["weights"] -= weight.nbytes
-                weight.buffer.release()
+                self._trash.append(partial(api.free, weight.buffer))
 
     def _used(self) -> int:
         while self._dropped:
@@ -256,7 +275,7 @@ class Memory:
         self._residents[slot.script].idle.remove(slot)
         del self._idle[slot]
         self._bytes["activations"] -= slot.capacity.nbytes
-        slot.close()
+        self._trash.append(slot.close)
 
     def _evict(self, script: Script) -> None:
         if resident := self._residents.get(script):

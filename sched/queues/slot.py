@@ -151,7 +151,7 @@ class Slot:
             api.quick.clReleaseKernel(self._kernels.popitem()[1])
         self._images.clear()
         while self._buffers:
-            self._buffers.pop().release()
+            api.free(self._buffers.pop())
         self._commands.clear()
         self.transfers.clear()
         self.downloads.clear()
