@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from clsched import Error
-from clsched.cli import commands
+from clsched.cli import commands, serve
 from clsched.cli.text import printable
 
 # Help in rich's panels takes twice as long to appear.
@@ -17,6 +17,7 @@ app.command()(commands.run)
 app.command()(commands.bench)
 app.command()(commands.tune)
 app.command()(commands.explain)
+app.command()(serve.serve)
 
 
 def _print_version(wanted: bool) -> None:

@@ -1,0 +1,133 @@
+"""A process that does nothing but serve: its socket, its logs and its signals."""
+
+import asyncio
+import gc
+import logging
+import signal
+import socket
+import sys
+from typing import Any
+
+import structlog
+import uvicorn
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+
+from clsched.errors import Error
+from clsched.log import log
+from clsched.serve.access import is_loopback
+from clsched.serve.app import Server
+
+MAX_HEADERS = 1 << 16
+_KEEP_ALIVE_SECONDS = 75
+"""Longer than load balancers keep theirs, or they would send on connections that just closed."""
+
+
+def configure_logs(level: str) -> None:
+    """One line an event on stderr: for reading at a terminal, and otherwise JSON."""
+    processors = structlog.processors
+    stamps: list[Any] = [processors.add_log_level, processors.TimeStamper("iso")]
+    renderers: list[Any] = [processors.format_exc_info, processors.JSONRenderer()]
+    if sys.stderr.isatty():
+        # The default shows tracebacks' local variables, and so tokens and tensors.
+        plain = structlog.dev.plain_traceback
+        renderers = [structlog.dev.ConsoleRenderer(exception_formatter=plain, repr_native_str=True)]
+    structlog.configure(
+        [*stamps, *renderers],
+        structlog.make_filtering_bound_logger(logging.getLevelNamesMapping()[level.upper()]),
+        logger_factory=structlog.WriteLoggerFactory(sys.stderr),
+        cache_logger_on_first_use=True,
+    )
+    formatter = structlog.stdlib.ProcessorFormatter
+    handler = logging.StreamHandler()
+    handler.setFormatter(
+        formatter(None, [formatter.remove_processors_meta, *renderers], foreign_pre_chain=stamps)
+    )
+    logging.basicConfig(handlers=[handler], level=logging.WARNING)
+
+
+def serve_until_stopped(server: Server, host: str, port: int, drain: int, *, token: bool) -> None:
+    """At SIGTERM or SIGINT, stop listening, and give unanswered requests `drain` seconds."""
+    config = uvicorn.Config(
+        server,
+        http=_BoundedHeaders,
+        ws="none",
+        lifespan="off",  # It would turn a bad model's message into a traceback.
+        log_config=None,
+        access_log=False,
+        proxy_headers=False,
+        server_header=False,
+        timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+        timeout_graceful_shutdown=drain + 2,
+    )
+
+    async def main(listener: socket.socket) -> None:
+        async with server:
+            address, port = listener.getsockname()[:2]
+            if not token and not is_loopback(address):
+                log("warning", "anyone who reaches this address can call: set CLSCHED_TOKEN")
+            web = _Draining(config, server, drain)
+            # After draining, uvicorn raises the signal again, for the handler that it found.
+            for number in (signal.SIGINT, signal.SIGTERM):
+                signal.signal(number, lambda *_: setattr(web, "should_exit", True))
+            gc.freeze()  # Full collections would stall requests, to look through the models.
+            listener.listen(config.backlog)
+            shown = f"[{address}]" if ":" in address else address
+            log("info", "listening", url=f"http://{shown}:{port}")
+            await web.serve([listener])
+        log("info", "stopped")
+
+    with (
+        _bound(host, port) as listener,
+        asyncio.Runner(loop_factory=config.get_loop_factory()) as runner,
+    ):
+        runner.run(main(listener))
+
+
+def _bound(host: str, port: int) -> socket.socket:
+    """Before the models load, so that a port in use is told at once."""
+    listener = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET)
+    try:
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.bind((host.strip("[]"), port))
+    except OSError as error:
+        listener.close()
+        raise Error(f"cannot listen on {host} port {port}: {error.strerror}") from None
+    return listener
+
+
+class _Draining(uvicorn.Server):
+    """At its own deadline, uvicorn would answer with a bare 500."""
+
+    def __init__(self, config: uvicorn.Config, app: Server, seconds: int) -> None:
+        super().__init__(config)
+        self._app = app
+        self._seconds = seconds
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        log("info", "draining", seconds=self._seconds)
+        asyncio.get_running_loop().call_later(self._seconds, self._app.abandon_requests)
+        await super().shutdown(sockets)
+        self._app.abandon_requests()  # After a second Ctrl-C, some are left.
+
+
+class _BoundedHeaders(HttpToolsProtocol):
+    """httptools would keep a request's line and headers, however long they got."""
+
+    _room = MAX_HEADERS
+
+    def data_received(self, data: Any) -> None:
+        while data and not self.transport.is_closing():
+            if not self._room:
+                self.send_400_response(f"The headers are over the limit of {MAX_HEADERS} bytes.")
+                return
+            part, data = data[: self._room], data[self._room :]
+            self._room -= len(part)
+            super().data_received(part)
+
+    def on_body(self, body: bytes) -> None:
+        self._room = MAX_HEADERS
+        super().on_body(body)
+
+    def on_response_complete(self) -> None:
+        self._room = MAX_HEADERS
+        super().on_response_complete()
