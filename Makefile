@@ -17,10 +17,10 @@ help: ## List the targets
 demo: $(VENV)/.demo device ## Classify a photograph with ResNet-50; ARGS may name your own
 	$(BIN)/python examples/classify.py $(ARGS)
 
-test: $(VENV)/.test device ## Run the tests
+test: $(VENV)/.test $(VENV)/.ray device ## Run the tests
 	$(BIN)/python -m pytest $(ARGS)
 
-lint: $(VENV)/.test $(VENV)/.lint ## Check style, types and the direction of imports
+lint: $(VENV)/.test $(VENV)/.ray $(VENV)/.lint ## Check style, types and the direction of imports
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
@@ -53,6 +53,9 @@ bench-overlap: $(VENV)/.base device ## Check that one request's steps overlap in
 bench-serving: $(VENV)/.export device ## Time many clients, streams, priority and a request's overhead
 	$(BIN)/python -m benchmarks.serving $(ARGS)
 
+bench-http: $(VENV)/.export $(VENV)/.serve device ## Time the server beside FastAPI with ONNX Runtime
+	$(BIN)/python -m benchmarks.http_serving $(ARGS)
+
 device: $(VENV)/.base
 	@$(DEVICE_WORKS) 2>/dev/null || { \
 	  if [ -z "$$CLSCHED_DEVICE" ] && [ "$$(uname -sm)" = "Linux x86_64" ]; then \
@@ -73,6 +76,10 @@ $(BIN)/python:
 $(VENV)/.base: pyproject.toml | $(BIN)/python
 	$(PIP) "pip>=25.1"
 	$(PIP) --editable .
+	@touch $@
+
+$(addprefix $(VENV)/.,serve ray): $(VENV)/.%: $(VENV)/.base
+	$(PIP) --editable ".[$*]" --group serving
 	@touch $@
 
 $(addprefix $(VENV)/.,demo test lint export peers): $(VENV)/.%: $(VENV)/.base
