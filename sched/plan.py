@@ -7,8 +7,8 @@ from typing import TypeAlias
 
 from attrs import frozen
 
-from clsched.extent import Extent, Scope
-from clsched.kernel import Launch
+from clsched.extent import Extent, Scope, typical
+from clsched.kernel import DeviceInfo, Launch
 from clsched.tensor import Array, Storage, View
 
 # Compute queues count from 0.
@@ -102,6 +102,15 @@ class Plan:
     element_counts: tuple[Extent, ...]
     """The size of every tensor that a kernel indexes. None may pass `MAX_ELEMENTS`."""
     scope: Scope
+
+
+def seconds_of(action: Action, device: DeviceInfo) -> float:
+    """A rough duration."""
+    if isinstance(action, Launch):
+        return action.seconds(device)
+    if isinstance(action, HostCall):
+        return 1e-3 if action.work is None else 1e-5 + typical(action.work) * 2e-9
+    return 5e-6 + typical(action.storage.nbytes) / 2e10
 
 
 def device_reads(action: Action) -> tuple[View, ...]:

@@ -11,10 +11,10 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from attrs import evolve, frozen
 
-from clsched.extent import Extent, ceil_div, typical
 from clsched.codegen import Code
+from clsched.extent import Extent, ceil_div, typical
 from clsched.kernel import CHAIN_THREADS, DeviceInfo, Launch, Stage
-from clsched.plan import HOST, Action, Step
+from clsched.plan import HOST, Action, Step, seconds_of
 from clsched.tensor import INT32, Kind, Storage, View
 
 _RESIDENT = 2
@@ -22,6 +22,9 @@ _RESIDENT = 2
 _MAX_SECONDS = 25e-6
 """A longer stage hides its launch, and is better off with registers and local memory of its own."""
 _MAX_STAGES = 48
+_FIRST_STAGES = 12
+_ENQUEUE_SECONDS = 0.7e-6
+"""The host's time for each stage's arguments. A chain is short until the device has other work."""
 _MAX_BODIES = 10
 """Chains are built side by side, each in a time that grows with its distinct bodies."""
 _MAX_ARGUMENTS = 400
@@ -62,24 +65,22 @@ def chain_steps(
 
 def _runs(steps: Sequence[Step], device: DeviceInfo) -> Iterator[range]:
     """Stretches of steps that become one. Being contiguous, they hold every path between theirs."""
-    start, arguments = 0, 0
-    bodies: set[str] = set()
-    for index, step in enumerate(steps):
-        launch = step.action if can_chain(step.action, device) else None
-        if isinstance(launch, Launch):
+    start, backlog = 0, 0.0
+    while start < len(steps):
+        most = min(_MAX_STAGES, _FIRST_STAGES + int(backlog / _ENQUEUE_SECONDS))
+        stop, bodies, arguments = start, set[str](), 0
+        for step in steps[start : start + most]:
+            if not (isinstance(launch := step.action, Launch) and can_chain(launch, device)):
+                break
             bodies.add(launch.name)
             arguments += len(launch.arguments) + 3
-        full = len(bodies) > _MAX_BODIES or arguments > _MAX_ARGUMENTS
-        if index > start and (launch is None or full or index - start == _MAX_STAGES):
-            yield range(start, index)
-            start = index
-            if isinstance(launch, Launch):
-                bodies, arguments = {launch.name}, len(launch.arguments) + 3
-        if launch is None:
-            yield range(index, index + 1)
-            start, bodies, arguments = index + 1, set(), 0
-    if start < len(steps):
-        yield range(start, len(steps))
+            if len(bodies) > _MAX_BODIES or arguments > _MAX_ARGUMENTS:
+                break
+            stop += 1
+        run = range(start, start := max(stop, start + 1))
+        busy = (steps[index].action for index in run if steps[index].queue != HOST)
+        backlog += sum(seconds_of(action, device) for action in busy)
+        yield run
 
 
 def _stages(steps: Sequence[Step], run: range) -> tuple[Stage, ...]:

@@ -15,11 +15,11 @@ from clsched.plan import (
     HOST,
     SCHEDULE,
     UPLOAD_QUEUE,
-    Action,
     Download,
     HostCall,
     Step,
     Upload,
+    seconds_of,
 )
 from clsched.site import Draft
 
@@ -28,6 +28,8 @@ _CROSSING_SECONDS = 5e-6
 """What a wait on another queue costs: an event, a flush and the device's semaphore."""
 _WORTHWHILE = 0.8
 """The estimates are rough, so spreading must promise this share of the serial time or less."""
+_CHAINED_SHARE = 0.4
+"""With fewer small launches than this, queues overlap more than chains save."""
 
 _Placement = list[tuple[int, int]]  # (step, queue) in the order of enqueueing
 
@@ -60,8 +62,8 @@ def _choose(draft: Draft, schedule: "_Schedule", placements: dict[str, _Placemen
         candidates.insert(0 if spread < _WORTHWHILE * serial else 1, "spread")
     small = sum(can_chain(action, draft.device) for action in actions)
     if small > 2:
-        mostly = small > _WORTHWHILE * sum(isinstance(action, Launch) for action in actions)
-        candidates.insert(0 if mostly else len(candidates), "chained")
+        often = small > _CHAINED_SHARE * sum(isinstance(action, Launch) for action in actions)
+        candidates.insert(0 if often else len(candidates), "chained")
     if len(candidates) == 1:
         return "serial"
     # Not the launches, which depend on other decisions.
@@ -70,20 +72,12 @@ def _choose(draft: Draft, schedule: "_Schedule", placements: dict[str, _Placemen
     return draft.decide(f"{SCHEDULE} {digest(work, sizes, draft.half).hex()}", tuple(candidates))
 
 
-def _seconds(action: Action, device: DeviceInfo) -> float:
-    if isinstance(action, Launch):
-        return action.seconds(device)
-    if isinstance(action, HostCall):
-        return 1e-3 if action.work is None else 1e-5 + typical(action.work) * 2e-9
-    return 5e-6 + typical(action.storage.nbytes) / 2e10
-
-
 class _Schedule:
     def __init__(self, steps: Sequence[Step], device: DeviceInfo) -> None:
         self.actions = [step.action for step in steps]
         self.device = device
         self.needs = dependencies(steps, device)
-        self.seconds = [_seconds(action, device) for action in self.actions]
+        self.seconds = [seconds_of(action, device) for action in self.actions]
         self.users: list[list[int]] = [[] for _ in steps]
         self.gates: list[int] = []
         """For each step, a bit for each host step that must end before it can be enqueued."""

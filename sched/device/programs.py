@@ -130,8 +130,8 @@ class Programs:
         try:
             program = self.from_source(source)
             binary = program.binary() if self._stores or info.ptx else b""
-            if info.ptx and (finished := ptx.finished(binary)) != binary:
-                program = self.from_binary(finished)
+            if info.ptx:
+                program = self.from_binary(ptx.finished(binary))
         except DeviceError as error:
             if len(launches) == 1:
                 return {launches[0].name: error}

@@ -89,6 +89,24 @@ class Dispatcher:
             tenants = self._tenants() - {tenant}
             return sum(len(other.waiting) + other.running for other in tenants)
 
+    async def run_together(self, requests: Sequence[Request]) -> None:
+        """Run requests that have no user's host step. The first to fail cancels the rest."""
+        loop = current_loop()
+        try:
+            for request in requests:
+                if flight := self._submit(request, loop):
+                    self._hand_over([flight])
+            for request in requests:
+                await request.wait()
+        finally:
+            for request in requests:
+                if not request.done:
+                    self._cancel(request)
+
+    @property
+    def is_idle(self) -> bool:
+        return not self._flights
+
     def close(self, tenant: Tenant, refusal: Error) -> Outcome[None]:
         """Fail a tenant's requests. The outcome says when the device is done with them."""
         emptied = Outcome[None]()

@@ -65,6 +65,9 @@ class Flight:
                 results[0][name] = self._kept[name]
                 continue
             whole = replay.contents(view.storage).reshape(self.binding.output_shapes[name])
+            if (targets := requests[0].targets) is not None:
+                copies += [(targets[name], whole)] if name in targets else []
+                continue
             if len(requests) == 1 and replay.is_fresh(view.storage):
                 results[0][name] = whole
                 continue

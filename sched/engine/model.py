@@ -73,7 +73,10 @@ class Model:
             found = runner.plans.find(case) or await runner.bind(case)
             if isinstance(found, Binding):
                 request = runner.request(case, found, arrays, priority)
-                outputs = await runner.dispatcher.run(request)
+                if found.light:
+                    outputs = await runner.dispatcher.run(request)
+                else:
+                    outputs = await runner.run_large(case, request)
             else:
                 outputs = await runner.execute(case, arrays, partial(runner.submit, priority, None))
             ending = "completed"

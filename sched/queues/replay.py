@@ -19,7 +19,7 @@ from attrs import frozen
 from clsched.device import api
 from clsched.errors import Error, InputError, ModelError
 from clsched.plan import FAULT_WORDS, HOST, HostCall, Upload
-from clsched.queues.copies import COPY_THREADS, Pinned, pieces
+from clsched.queues.copies import Pinned, Stager
 from clsched.queues.lanes import Lane
 from clsched.queues.script import Binding, Segment
 from clsched.queues.slot import Slot
@@ -323,26 +323,20 @@ class Replay:
         waits = [slot.events[n] for n in slot.device_waits(step)]
         order = (len(waits), api.handles(waits) if waits else None, None)
 
-        def send(offset: int, piece: Array) -> None:
-            region = (c_size_t(offset), c_size_t(piece.nbytes), c_void_p(piece.ctypes.data))
+        def send(address: int, start: int, stop: int) -> None:
+            region = (c_size_t(start), c_size_t(stop - start), c_void_p(address + start))
             status = api.quick.clEnqueueWriteBuffer(
                 queue, slot.handles[storage], 0, *region, *order
             )
             api.check(status or api.quick.clFlush(queue), f"node {step.label!r}: uploading")
 
-        def stage(job: tuple[int, Array]) -> None:
-            offset, piece = job
-            if staging is not None:
-                staging[offset : offset + piece.size] = piece
-                piece = staging[offset : offset + piece.size]
-            send(offset, piece)
-
-        began = time.perf_counter()
-        if len(parts) == 1 and (staging is None or type(parts[0]) is Pinned):
-            send(0, parts[0])
+        began, start = time.perf_counter(), 0
+        if staging is None or (len(parts) == 1 and type(parts[0]) is Pinned):
+            for part in filter(np.size, parts):
+                send(part.ctypes.data - start, start, start + part.nbytes)
+                start += part.nbytes
         else:
-            threads = 1 if staging is None else COPY_THREADS
-            self.lane.device.workers.map(stage, list(pieces(parts)), threads)
+            self.lane.device.part(Stager).stage(parts, staging, partial(send, staging.ctypes.data))
         self.host_times[index] = began, time.perf_counter()
         if step.flush or self.lane.profiled:
             self.enqueue_times[index] = time.perf_counter()
