@@ -1,5 +1,8 @@
 """The errors that callers see."""
 
+import contextlib
+from collections.abc import Iterator
+
 
 class Error(Exception):
     """The base of every error that clsched raises."""
@@ -27,3 +30,14 @@ class EngineClosed(Error):
 
 class ShapeError(ModelError):
     """An op's operands do not fit. The compiler blames the inputs if they chose the shapes."""
+
+
+@contextlib.contextmanager
+def blame(label: str) -> Iterator[None]:
+    """Name the node in any error about it."""
+    try:
+        yield
+    except Error as error:
+        raise type(error)(f"node {label!r}: {error}") from error
+    except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
+        raise ModelError(f"node {label!r} is malformed: {error}") from error

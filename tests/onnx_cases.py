@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from onnx import helper, numpy_helper
 from onnx.helper import make_node
 
 from clsched.onnx import load
@@ -42,3 +43,17 @@ def check_cases(cases, inputs, *, want=None, opset=21, varying=(), outputs=1, **
             np.testing.assert_allclose(
                 result, expected, 2e-5, 2e-5, err_msg=str(case[::2]), strict=True
             )
+
+
+def subgraph(nodes, inputs, outputs, constants=None):
+    """Inputs and outputs are names of float32 tensors, or map names to dtypes."""
+
+    def described(names):
+        dtypes = names if isinstance(names, dict) else dict.fromkeys(names, "float32")
+        return [
+            helper.make_tensor_value_info(n, helper.np_dtype_to_tensor_dtype(np.dtype(t)), None)
+            for n, t in dtypes.items()
+        ]
+
+    tensors = [numpy_helper.from_array(np.asarray(a), n) for n, a in (constants or {}).items()]
+    return helper.make_graph(nodes, "body", described(inputs), described(outputs), tensors)

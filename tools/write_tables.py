@@ -25,7 +25,8 @@ def schema_rows(newest: int = NEWEST_OPSET) -> Iterator[list[Any]]:
         row = [
             f"{schema.domain}::{schema.name}".removeprefix("::"),
             schema.since_version,
-            [schema.min_input, schema.max_input],
+            [n for n, formal in enumerate(schema.inputs) if _is_needed(formal, n, schema)],
+            schema.max_input,
             schema.max_output,
             {name: entry.type.name.lower() for name, entry in entries.items()},
             {
@@ -39,6 +40,10 @@ def schema_rows(newest: int = NEWEST_OPSET) -> Iterator[list[Any]]:
         if schema.since_version < BASE_OPSET or [row[0], *row[2:]] != last:
             yield row
         last = [row[0], *row[2:]]
+
+
+def _is_needed(formal: Any, position: int, schema: Any) -> bool:
+    return formal.option.name != "Optional" and position < schema.min_input
 
 
 def _plain(item: Any) -> Any:

@@ -6,8 +6,8 @@ from clsched.compiler.fuse import Group
 from clsched.compiler.layout import Layout
 from clsched.compiler.options import Options
 from clsched.compiler.rewrite import is_weight
-from clsched.compiler.trace import blame
 from clsched.ctype import literal, stored_type
+from clsched.errors import blame
 from clsched.extent import same
 from clsched.formula import OWN, Assignment, Result, Term
 from clsched.graph import Value, ViewOp

@@ -4,7 +4,8 @@ from collections import Counter
 from collections.abc import Callable, Mapping
 from typing import TypeAlias
 
-from clsched.compiler.trace import blame, label_calls
+from clsched.compiler.trace import label_calls
+from clsched.errors import blame
 from clsched.graph import Call, Value, ViewOp, calls_behind
 
 Rule: TypeAlias = Callable[[Call, Mapping[Value, int]], Value | None]

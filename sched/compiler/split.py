@@ -16,11 +16,11 @@ import numpy as np
 from attrs import define, field, frozen
 
 from clsched.compiler.stage import Dims, Stage, kind_of, plan_stage
-from clsched.compiler.trace import blame
-from clsched.errors import ModelError
+from clsched.compiler.trace import check_output
+from clsched.errors import ModelError, blame
 from clsched.graph import Graph, Node, Undecided
 from clsched.ops.staged import Held, Runs, Staged, as_array
-from clsched.ops.subgraph import needed_nodes
+from clsched.ops.subgraph import UNTYPED, needed_nodes
 from clsched.tensor import Array, TensorSpec
 
 _T = TypeVar("_T")
@@ -89,8 +89,7 @@ class Split:
         results = yield from _Request(self._starts).run(self._graph, given)
         outputs = {}
         for spec, result in zip(self._graph.outputs, map(as_array, results), strict=True):
-            if not isinstance(result, np.ndarray):
-                raise ModelError(f"the output {spec.name!r} is no tensor")
+            check_output(spec, result.dtype if isinstance(result, np.ndarray) else UNTYPED)
             outputs[spec.name] = result
         return outputs
 

@@ -9,8 +9,7 @@ import numpy as np
 from attrs import define, evolve, field, frozen
 
 from clsched.compiler.known import Known
-from clsched.compiler.trace import blame
-from clsched.errors import InputError, ModelError, ShapeError
+from clsched.errors import InputError, ModelError, ShapeError, blame
 from clsched.extent import Extent, Scope, Sym
 from clsched.graph import SMALL, Call, Graph, Node, Op, Undecided, Value, calls_behind
 from clsched.ops.staged import Collection, Held, Staged

@@ -1,21 +1,11 @@
 """Expands a graph's nodes into primitive calls on typed values."""
 
-import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 
-from clsched.errors import Error, ModelError
+from clsched.errors import ModelError, blame
 from clsched.graph import Graph, Node, Undecided, Value, calls_behind
-
-
-@contextlib.contextmanager
-def blame(label: str) -> Iterator[None]:
-    """Name the node in any error about it."""
-    try:
-        yield
-    except Error as error:
-        raise type(error)(f"node {label!r}: {error}") from error
-    except (ArithmeticError, LookupError, TypeError, ValueError) as error:
-        raise ModelError(f"node {label!r} is malformed: {error}") from error
+from clsched.ops.subgraph import UNTYPED
+from clsched.tensor import DType, TensorSpec
 
 
 def label_calls(values: tuple[Value, ...], label: str) -> None:
@@ -38,7 +28,15 @@ def trace(graph: Graph, inputs: Mapping[str, Value]) -> dict[str, Value]:
             raise
     if missing := [spec.name for spec in graph.outputs if spec.name not in values]:
         raise ModelError(f"no node computes the output {missing[0]!r}")
+    for spec in graph.outputs:
+        check_output(spec, values[spec.name].dtype)
     return {spec.name: values[spec.name] for spec in graph.outputs}
+
+
+def check_output(spec: TensorSpec, dtype: DType) -> None:
+    if dtype != spec.dtype:
+        found = "no tensor" if dtype == UNTYPED else dtype
+        raise ModelError(f"the output {spec.name!r} is declared as {spec.dtype}, but it is {found}")
 
 
 def _trace_node(node: Node, values: dict[str, Value]) -> None:

@@ -1,5 +1,6 @@
 """Reads a model's files, and says what is wrong with one that is no model."""
 
+import os
 from pathlib import Path
 
 import numpy as np
@@ -47,6 +48,26 @@ def read_file(path: Path, offset: int = 0, length: int | None = None) -> memoryv
     except (OSError, ValueError) as error:
         raise ModelError(str(error)) from error
     raise ModelError(f"it is cut short: {size} bytes, where {offset + length} are needed")
+
+
+def external_file(model: Path, location: str) -> Path:
+    """The real path of a file that a model names. No link may lead it out of the model's folder."""
+    # A model that is itself a link may have its data beside the link or beside its target.
+    folders = (model.parent.resolve(), model.resolve().parent)
+    found = [(folder / location).resolve() for folder in folders]
+    path = next((path for path in found if path.exists()), found[0])
+    named_inside = not Path(location).anchor and os.pardir not in Path(location).parts
+    if not named_inside or not any(map(path.is_relative_to, (*folders, *_blob_stores(folders[0])))):
+        raise ModelError(f"its external data {location!r} is outside the model's folder")
+    return path
+
+
+def _blob_stores(folder: Path) -> tuple[Path, ...]:
+    """In Hugging Face's cache, files are links into their repository's store or a shared one."""
+    for parent in folder.parents:
+        if parent.name == "snapshots" and parent.parent.name.startswith("models--"):
+            return parent.parent / "blobs", parent.parent.parent / "blobs"
+    return ()
 
 
 def parse_model(contents: memoryview) -> ModelProto:

@@ -9,7 +9,7 @@ from typing import Any
 
 from attrs import define, evolve, field, frozen
 
-from clsched.errors import ModelError
+from clsched.errors import ModelError, blame
 from clsched.extent import Scope
 from clsched.graph import Graph, Node, Value, constant
 from clsched.onnx.messages import (
@@ -38,17 +38,22 @@ MAX_NODES = 1_000_000
 
 _FLOAT, _INT, _STRING, _TENSOR, _GRAPH, _FLOATS, _INTS, _STRINGS = range(1, 9)
 _SPARSE_TENSOR = 11
+_UNUSABLE_BODIES = {"Bernoulli"}
+"""They hold unsupported operators, but are only built once their inputs' types are known."""
 
 
 def convert_model(model: ModelProto, path: Path | None) -> Graph:
     """`path` is the model's file, beside which its external data lies."""
     assert model.graph is not None
-    import_converters()
     functions = {(_domain(f.domain), f.name, f.overload): f for f in model.functions}
     importer = _Importer(TensorStore(path), functions)
     if importer.count(model.graph.node, 0) > MAX_NODES:
         raise ModelError(f"with its functions inlined it has over {MAX_NODES} nodes")
-    graph = importer.graph(model.graph, _Scope(_opsets(model.opset_import)))
+    try:
+        graph = importer.graph(model.graph, _Scope(_opsets(model.opset_import)))
+    except ModelError as error:
+        importer.refuse_unsupported(f"; also, {error}")
+        raise
     importer.refuse_unsupported()
     if missing := _free_names(graph):
         raise ModelError(f"nothing in it computes the tensor {missing[0]!r}")
@@ -61,6 +66,17 @@ def convert_model(model: ModelProto, path: Path | None) -> Graph:
                 "and only tensors can enter or leave a model"
             )
     return evolve(graph, outputs=tuple({spec.name: spec for spec in graph.outputs}.values()))
+
+
+def is_supported(name: str) -> bool:
+    """Whether an operator runs in some opset, by a converter or by its function body."""
+    import_converters()
+    has_body = any(schema.function for schema in all_schemas().get(name, ()))
+    return name in CONVERTERS or name in BUILDERS or (has_body and name not in _UNUSABLE_BODIES)
+
+
+def _full_name(node: NodeProto) -> str:
+    return f"{node.domain}::{node.op_type}" if _domain(node.domain) else node.op_type
 
 
 def _domain(name: str) -> str:
@@ -157,18 +173,20 @@ class _Importer:
     _counts: dict[tuple[str, str, str], int] = field(factory=dict)
     _constants: dict[AttributeProto, Value] = field(factory=dict)
 
-    def refuse_unsupported(self) -> None:
+    def refuse_unsupported(self, more: str = "") -> None:
         if self._unsupported:
-            raise ModelError(f"unsupported operators: {', '.join(sorted(self._unsupported))}")
+            raise ModelError(f"unsupported operators: {', '.join(sorted(self._unsupported))}{more}")
 
     def count(self, nodes: Iterable[NodeProto], depth: int) -> int:
-        """How many nodes inlining would give, without doing it."""
+        """How many nodes inlining would give, without doing it. Notes the unknown operators."""
         _check_depth(depth)
         total = 0
         for node in nodes:
             key = (_domain(node.domain), node.op_type, node.overload)
             if key in self.functions and key not in self._counts:
                 self._counts[key] = self.count(self.functions[key].node, depth + 1)
+            if key not in self.functions and not is_supported(name := _full_name(node)):
+                self._unsupported[name] = None
             total += 1 + self._counts.get(key, 0)
             total += sum(self.count(a.g.node, depth + 1) for a in node.attribute if a.g)
         return total
@@ -203,7 +221,7 @@ class _Importer:
                 attributes[attribute.name] = self.attribute(attribute, scope)
             elif attribute.ref_attr_name in scope.attributes:
                 attributes[attribute.name] = scope.attributes[attribute.ref_attr_name]
-        name = f"{domain}::{op_type}" if domain else op_type
+        name = _full_name(proto)
         op = OnnxNode(name, scope.opsets.get(domain, 0), attributes, len(outputs))
         node = Node(op, tuple(inputs), outputs, label)
         if function := self.functions.get((domain, op_type, proto.overload)):
@@ -213,8 +231,9 @@ class _Importer:
             schema.check(node, f"{name} in opset {op.opset}", attributes)
             op = evolve(op, attributes={**schema.defaults, **attributes})
         if not self.operator(*_with_captures(node, op), schema, scope, body):
-            known = name in all_schemas() and (name in CONVERTERS or name in BUILDERS)
-            self._unsupported[f"{name} (in opset {op.opset})" if known else name] = None
+            self._unsupported[f"{name} (in opset {op.opset})" if is_supported(name) else name] = (
+                None
+            )
             body.nodes.append(node)
 
     def operator(
@@ -222,7 +241,7 @@ class _Importer:
     ) -> bool:
         """Add the node to the body, if it is supported."""
         name = op.op_type
-        if schema is None and name in all_schemas():
+        if not is_supported(name) or (schema is None and name in all_schemas()):
             return False
         if "::" not in name and schema and op.opset < BASE_OPSET:
             current = current_form(op)
@@ -232,9 +251,11 @@ class _Importer:
                 return current is not None
             op = current
         if name == "Constant":
-            body.define(node.outputs[0], op())
+            with blame(node.name):
+                body.define(node.outputs[0], op())
         elif name in BUILDERS:
-            body.nodes.append(evolve(node, op=BUILDERS[name](op)))
+            with blame(node.name):
+                body.nodes.append(evolve(node, op=BUILDERS[name](op)))
         elif name in CONVERTERS:
             body.nodes.append(evolve(node, op=op))
         elif schema and schema.function:
@@ -258,7 +279,7 @@ class _Importer:
             outer.deeper(),
             opsets={**outer.opsets, **_opsets(function.opset_import)},
             label=f"{node.name}/",
-            suffix=f"@{next(self._calls)}",
+            suffix=f" (in call {next(self._calls)})",
             arguments=dict(itertools.zip_longest(function.input, node.inputs, fillvalue="")),
             attributes=defaults | dict(node.op.attributes),
         )

@@ -23,9 +23,11 @@ _CLASSES |= {"tensor": Value, "sparse_tensor": Value}
 @frozen
 class Schema:
     since: int
-    inputs: tuple[int, int]
-    """The fewest and the most."""
+    needed: tuple[int, ...]
+    """The inputs that cannot be left out."""
+    inputs: int
     outputs: int
+    """The most of each."""
     attributes: Mapping[str, str]
     """The type of each."""
     defaults: Mapping[str, Any]
@@ -40,7 +42,8 @@ class Schema:
                 faults.append(f"has no attribute {name!r}")
             elif not _is_of(item, self.attributes[name]):
                 faults.append(f"needs {self.attributes[name]} for {name!r}")
-        if not self.inputs[0] <= len(node.inputs) <= self.inputs[1]:
+        faults += [f"needs its input {n}" for n in self.needed if not any(node.inputs[n : n + 1])]
+        if len(node.inputs) > self.inputs:
             faults.append(f"cannot have {len(node.inputs)} inputs")
         if not 1 <= len(node.outputs) <= self.outputs:
             faults.append(f"cannot have {len(node.outputs)} outputs")
@@ -55,6 +58,8 @@ def _is_of(item: object, kind: str) -> bool:
 
 
 def _frozen(item: Any) -> Any:
+    if isinstance(item, dict):
+        return {key: _frozen(part) for key, part in item.items()}
     return tuple(item) if isinstance(item, list) else item
 
 
@@ -63,12 +68,8 @@ def all_schemas() -> dict[str, list[Schema]]:
     """By "Operator" or "domain::Operator", oldest first, less versions that only add types."""
     table: dict[str, list[Schema]] = {}
     for line in (files(__package__) / "schemas.jsonl").read_text("utf-8").splitlines():
-        name, since, inputs, outputs, attributes, defaults, required, function = json.loads(line)
-        defaults = {key: _frozen(item) for key, item in defaults.items()}
-        schema = Schema(
-            since, _frozen(inputs), outputs, attributes, defaults, _frozen(required), function
-        )
-        table.setdefault(name, []).append(schema)
+        name, *fields = map(_frozen, json.loads(line))
+        table.setdefault(name, []).append(Schema(*fields))
     return table
 
 

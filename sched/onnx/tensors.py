@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from clsched.errors import ModelError
-from clsched.onnx.files import read_file
+from clsched.onnx.files import external_file, read_file
 from clsched.onnx.messages import SparseTensorProto, TensorProto
 from clsched.onnx.wire import integer_array
 from clsched.ops.converter import numpy_dtype
@@ -27,6 +28,7 @@ class TensorStore:
     def __init__(self, path: Path | None = None) -> None:
         self._path = path
         self._external: dict[tuple[Path, int, int | None], memoryview] = {}
+        self._bytes_read = Counter[Path]()
 
     def array(self, tensor: TensorProto) -> Array:
         try:
@@ -80,12 +82,7 @@ class TensorStore:
         location = entries.get("location", "")
         if self._path is None:
             raise ModelError(f"its data is in the file {location!r}: load the model by its path")
-        # A model that is itself a link, as in Hugging Face's cache, has two folders.
-        folders = (self._path.parent.resolve(), self._path.resolve().parent)
-        found = [(folder / location).resolve() for folder in folders]
-        path = next((path for path in found if path.exists()), found[0])
-        if Path(location).is_absolute() or not any(map(path.is_relative_to, folders)):
-            raise ModelError(f"its external data {location!r} is outside the model's folder")
+        path = external_file(self._path, location)
         offset = int(entries.get("offset", 0))
         length = int(entries["length"]) if "length" in entries else size
         if offset < 0 or (length is not None and length < 0):
@@ -94,6 +91,9 @@ class TensorStore:
         if key not in self._external:
             try:
                 self._external[key] = read_file(path, offset, length)
+                self._bytes_read[path] += len(self._external[key])
+                if self._bytes_read[path] > path.stat().st_size:
+                    raise ModelError("the tensors in it overlap")
             except ModelError as error:
                 raise ModelError(f"its external data {location!r}: {error}") from error
         return self._external[key]

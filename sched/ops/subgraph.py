@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from clsched.errors import ModelError
+from clsched.errors import ModelError, blame
 from clsched.graph import Graph, Node, Value
 
 UNTYPED = np.dtype(object)
@@ -28,6 +28,7 @@ def inline(graph: Graph, inputs: Sequence[Value | None]) -> list[Value]:
     given = zip(graph.inputs, inputs, strict=True)
     values = {**graph.constants, **{spec.name: value for spec, value in given if value}}
     for node in graph.nodes:
-        results = node.op.expand(*(values[name] if name else None for name in node.inputs))
+        with blame(node.name):
+            results = node.op.expand(*(values[name] if name else None for name in node.inputs))
         values.update(zip(node.outputs, results, strict=False))
     return [values[spec.name] for spec in graph.outputs]
