@@ -222,7 +222,11 @@ def traced(extent: Extent) -> int:
 
 def typical(extent: Extent) -> int:
     """The value at the top of the size class. For choosing between kernels; it is no bound."""
-    return _evaluate(extent.terms, extent.scope.ceilings) if isinstance(extent, Sym) else extent
+    if not isinstance(extent, Sym):
+        return extent
+    top = _evaluate(extent.terms, extent.scope.ceilings)
+    # A difference of variables, such as a slice's length, may vanish there or change its sign.
+    return extent.traced if extent.traced and top * extent.traced <= 0 else top
 
 
 def variables(extent: Extent) -> frozenset[int]:

@@ -216,7 +216,8 @@ def test_scan_along_any_axes_in_either_direction(rng, length, directions):
     check_requests(text, requests)
 
 
-SELECTING = """(float[N, 5] x) => (int64[2, ?] places, float[?] values, float[?, 5] rows, float sum) {
+SELECTING = """(float[N, 5] x)
+    => (int64[2, ?] places, float[?] values, float[?, 5] rows, float sum) {
     zero = Constant<value = float {0}>()
     one = Constant<value = int64[1] {1}>()
     mask = Greater(x, zero)
@@ -276,6 +277,25 @@ def test_shapes_that_arrive_as_inputs(rng):
     check_requests(text, [{"x": normal(rng, n), "shape": s, "k": [k]} for n, s, k in cases])
     with pytest.raises(InputError, match="cannot be reshaped"):
         run(parsed(text), {"x": normal(rng, 12), "shape": [5, 3], "k": [1]})
+
+
+def test_a_range_up_to_an_input_cast_to_float():
+    text = """(int64 n) => (float[?] y) {
+        limit = Cast<to = 1>(n)
+        one = Constant<value = float {1}>()
+        y = Range(one, limit, one)
+    }"""
+    check_requests(text, [{"n": n} for n in (10, 3, 0)])
+
+
+def test_a_slice_between_two_inputs_of_one_size_class(rng):
+    text = """(float[40, 8] x, int64[1] start, int64[1] end) => (float[1, 8] y) {
+        zero = Constant<value = int64[1] {0}>()
+        bag = Slice(x, start, end)
+        y = ReduceMean(bag, zero)
+    }"""
+    spans = [(17, 30), (9, 12), (20, 21)]
+    check_requests(text, [{"x": normal(rng, 40, 8), "start": [a], "end": [b]} for a, b in spans])
 
 
 @pytest.mark.oclgrind

@@ -13,7 +13,7 @@ from clsched.compiler.options import Options
 from clsched.compiler.patterns import recognise
 from clsched.compiler.signature import Signature
 from clsched.compiler.streams import assign_queues
-from clsched.compiler.trace import trace
+from clsched.compiler.trace import check_output, trace
 from clsched.errors import InputError, ShapeError
 from clsched.graph import Graph, Value
 from clsched.kernel import DeviceInfo
@@ -46,6 +46,8 @@ def compile_plan(
     signature, values = Signature.of(graph, shapes)
     scope, inputs = signature.inputs(graph, values)
     outputs = simplified(graph, inputs)
+    for spec in graph.outputs:
+        check_output(spec, outputs[spec.name].dtype)
     groups = fuse(outputs)
     layout = choose_layout(groups, outputs, options.precision)
     draft, input_storages, output_views = lower(groups, inputs, outputs, layout, device, options)

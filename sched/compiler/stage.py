@@ -24,7 +24,7 @@ def kind_of(held: Held) -> Hashable:
     """All that planning a stage may assume about what the host holds."""
     if isinstance(held, Value):
         return held.key
-    return (held.dtype, held.ndim) if isinstance(held, np.ndarray) else type(held)
+    return (held.dtype, held.ndim) if isinstance(held, np.ndarray) else type(held).__name__
 
 
 @frozen(eq=False)
@@ -210,7 +210,8 @@ class _Attempt:
             self._know(self._names[source])
         stale = [name for name in node.inputs if name and self.values[name] in sources]
         self.values.update({name: self.values[self._names[self.values[name]]] for name in stale})
-        return not calls  # Otherwise the next attempt goes through those calls again.
+        # Otherwise the next attempt goes through the calls between them and the node again.
+        return operands.issuperset(sources) and not calls
 
     def wanted(self, outputs: Sequence[str]) -> list[str]:
         """What the traced nodes compute for others."""

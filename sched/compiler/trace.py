@@ -28,8 +28,6 @@ def trace(graph: Graph, inputs: Mapping[str, Value]) -> dict[str, Value]:
             raise
     if missing := [spec.name for spec in graph.outputs if spec.name not in values]:
         raise ModelError(f"no node computes the output {missing[0]!r}")
-    for spec in graph.outputs:
-        check_output(spec, values[spec.name].dtype)
     return {spec.name: values[spec.name] for spec in graph.outputs}
 
 

@@ -168,7 +168,7 @@ class _Body:
 class _Importer:
     store: TensorStore
     functions: Mapping[tuple[str, str, str], FunctionProto] = field(factory=dict)
-    _unsupported: dict[str, None] = field(factory=dict)
+    _unsupported: set[str] = field(factory=set)
     _calls: itertools.count[int] = field(factory=itertools.count)
     _counts: dict[tuple[str, str, str], int] = field(factory=dict)
     _constants: dict[AttributeProto, Value] = field(factory=dict)
@@ -186,7 +186,7 @@ class _Importer:
             if key in self.functions and key not in self._counts:
                 self._counts[key] = self.count(self.functions[key].node, depth + 1)
             if key not in self.functions and not is_supported(name := _full_name(node)):
-                self._unsupported[name] = None
+                self._unsupported.add(name)
             total += 1 + self._counts.get(key, 0)
             total += sum(self.count(a.g.node, depth + 1) for a in node.attribute if a.g)
         return total
@@ -231,9 +231,7 @@ class _Importer:
             schema.check(node, f"{name} in opset {op.opset}", attributes)
             op = evolve(op, attributes={**schema.defaults, **attributes})
         if not self.operator(*_with_captures(node, op), schema, scope, body):
-            self._unsupported[f"{name} (in opset {op.opset})" if is_supported(name) else name] = (
-                None
-            )
+            self._unsupported.add(f"{name} (in opset {op.opset})" if is_supported(name) else name)
             body.nodes.append(node)
 
     def operator(
@@ -346,7 +344,7 @@ class TypedFunction(Staged):
         if key not in self._graphs:
             scope = Scope()
             kinds = (k and TensorType(k[0], [scope.variable(2)] * k[1]) for k in key)
-            self._graphs[key] = self._graph([kind and Value(kind) for kind in kinds])
+            self._graphs[key] = self._graph([Value(kind) if kind else None for kind in kinds])
         return self._in_place((yield from run(self._graphs[key], inputs)))
 
     def _in_place(self, results: Sequence[Any]) -> list[Any]:

@@ -17,7 +17,7 @@ BASE_OPSET = 11
 OLDEST_OPSET = 7
 """Before this one, only operators that did not change up to it are taken."""
 
-_MOVED = {
+_MOVED: dict[str, tuple[int, dict[str, Any]]] = {
     "Clip": (11, {"min": None, "max": None}),
     "Pad": (11, {"pads": INT64, "value": None}),
     "Slice": (10, {"starts": INT64, "ends": INT64, "axes": INT64}),

@@ -101,10 +101,10 @@ def decode(message: type[_Message], data: memoryview) -> _Message:
     return result
 
 
-def _merge(message: object, data: memoryview, depth: int) -> None:
+def _merge(message: Any, data: memoryview, depth: int) -> None:
     if depth > _MAX_DEPTH:
         raise WireError(f"its messages are nested over {_MAX_DEPTH} deep")
-    layout, end = _layout(type(message)), 0
+    layout, end = _layout(message.__class__), 0
     while end < len(data):
         tag, start = (data[end], end + 1) if data[end] < 0x80 else _varint(data, end)
         form = tag & 7

@@ -8,8 +8,7 @@ from clsched.ctype import computed_dtype, is_float
 from clsched.errors import ModelError, ShapeError
 from clsched.extent import Extent
 from clsched.graph import Value, constant
-from clsched.onnx.tensors import numpy_dtype
-from clsched.ops.converter import OnnxNode, converts
+from clsched.ops.converter import OnnxNode, converts, numpy_dtype
 from clsched.ops.counting import Count
 from clsched.ops.cumulative import Cumulative
 from clsched.ops.determinant import Determinant

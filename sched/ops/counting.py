@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 import numpy as np
-from attrs import field, frozen
+from attrs import frozen
 
 from clsched.extent import Extent, Sym
 from clsched.graph import Primitive, Value, constant
@@ -21,7 +21,7 @@ class Count(Primitive):
     length: Extent
     start: Extent = 0
     step: int = 1
-    dtype: DType = field(default=INT64, converter=np.dtype)
+    dtype: DType = INT64
 
     placeable = False
 

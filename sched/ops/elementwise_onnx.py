@@ -10,8 +10,7 @@ import numpy as np
 from clsched.ctype import computed_dtype, is_float, limits
 from clsched.errors import ModelError
 from clsched.graph import Value, constant
-from clsched.onnx.tensors import numpy_dtype
-from clsched.ops.converter import OnnxNode, converts
+from clsched.ops.converter import OnnxNode, converts, numpy_dtype
 from clsched.ops.elementwise import BitCast, Cast, Elementwise, apply
 from clsched.tensor import FLOAT32, FLOAT64, INT64, DType
 

@@ -50,9 +50,8 @@ class Pad(Resampling):
             if count <= 0 and (count < 0 or shape[axis] != 0):
                 raise ShapeError(f"axis {axis} of {source.shape} has no cells left to repeat")
             source = Take(axis, start, count)(source)
-        grown = Pad(
-            *([larger(n, 0) for n in side] for side in (self.before, self.after)), self.mode
-        )
+        before, after = ([larger(n, 0) for n in side] for side in (self.before, self.after))
+        grown = Pad(before, after, self.mode)
         return Resampling.expand(grown, source) if grown._axes else [source]
 
     def infer(self, *inputs: TensorType) -> Sequence[TensorType]:

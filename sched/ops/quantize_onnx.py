@@ -11,9 +11,8 @@ from clsched.ctype import is_float, limits
 from clsched.errors import ModelError, ShapeError
 from clsched.extent import ceil_div
 from clsched.graph import Value
-from clsched.onnx.tensors import numpy_dtype
 from clsched.ops.conv_onnx import window_settings
-from clsched.ops.converter import OnnxNode, converts
+from clsched.ops.converter import OnnxNode, converts, numpy_dtype
 from clsched.ops.elementwise import Cast, apply
 from clsched.ops.elementwise_onnx import cast
 from clsched.ops.reduce import Reduce

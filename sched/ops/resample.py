@@ -33,7 +33,7 @@ class Filter:
 
     def weight(self, distance: Array) -> Array:
         if self.kind == "linear":
-            return np.maximum(1 - distance, 0)
+            return np.asarray(np.maximum(1 - distance, 0))
         a, d = self.cubic_a, np.minimum(distance, 2)
         return np.where(d < 1, ((a + 2) * d - (a + 3)) * d * d + 1, a * (d - 1) * (d - 2) ** 2)
 

@@ -81,7 +81,8 @@ class NonMaxSuppression(Trimmed):
     centred: bool = False
 
     def prepare(self, *inputs: Any) -> Sequence[Value]:
-        boxes, scores, limit, overlap, least = (*inputs, None, None, None)[:5]
+        boxes, scores = inputs[:2]
+        limit, overlap, least = (*inputs[2:], None, None, None)[:3]
         if scores.rank != 3 or boxes.shape != (scores.shape[0], scores.shape[2], 4):
             raise ShapeError(f"boxes {boxes.shape} do not suit scores {scores.shape}")
         if limit is None or scores.size == 0:

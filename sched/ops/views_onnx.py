@@ -139,6 +139,7 @@ def _image(node: OnnxNode, source: Value) -> tuple[int, Shape]:
 def _depth_to_space(node: OnnxNode, source: Value) -> Value:
     block, (batch, channels, height, width) = _image(node, source)
     depth = channels // block**2
+    split: Shape
     if node.get("mode") == "CRD":
         split, order = (depth, block, block), (0, 1, 4, 2, 5, 3)
     else:
