@@ -77,12 +77,12 @@ def backend_of(loop: Any) -> str:
 def call_soon(loop: Any, function: Callable[[], object]) -> None:
     """From any thread. Unlike `anyio.from_thread`, this does not wait for the loop."""
     with contextlib.suppress(RuntimeError):  # The loop has ended, and its tasks with it.
-        if loop is asyncio._get_running_loop():
-            loop.call_soon(function)
-        elif isinstance(loop, asyncio.AbstractEventLoop):
-            loop.call_soon_threadsafe(function)
-        else:
+        if not isinstance(loop, asyncio.AbstractEventLoop):
             loop.run_sync_soon(function)
+        elif loop is asyncio._get_running_loop():
+            loop.call_soon(function)
+        else:
+            loop.call_soon_threadsafe(function)
 
 
 def wake(outcomes: Iterable[Outcome[Any]]) -> None:

@@ -20,8 +20,6 @@ from clsched.ops.gather import LoopGather
 from clsched.ops.matmul import LoopBatchMatMul
 from clsched.ops.views import Expand, Reshape
 
-_ROWS = "\0rows"
-
 
 class Unproven(Exception):
     """Says why requests must not be joined."""
@@ -37,33 +35,15 @@ class Proof:
 
 
 @frozen(eq=False)
-class _Place:
+class Place:
     """The rows lie along `axis`, which runs over (outer, row, inner)."""
 
     axis: int
     outer: Extent = 1
     inner: Extent = 1
 
-    def matches(self, other: _Place) -> bool:
+    def matches(self, other: Place) -> bool:
         return self.axis == other.axis and same(self.outer, other.outer)
-
-
-def with_free_rows(graph: Graph) -> Graph:
-    """The graph with one variable, the first, for the leading axis of every input and no other.
-
-    That also frees a batch size that the model fixes. The proof fails if anything relies on it.
-    """
-    if not graph.inputs:
-        raise Unproven("the model has no inputs")
-    for spec in graph.inputs:
-        if not spec.shape:
-            raise Unproven(f"input {spec.name!r} has no batch axis")
-    shapes = [spec.shape or () for spec in graph.inputs]
-    name = shapes[0][0]
-    if isinstance(name, str) and all(s[0] == name and name not in s[1:] for s in shapes):
-        return graph
-    specs = zip(graph.inputs, shapes, strict=True)
-    return evolve(graph, inputs=tuple(evolve(spec, shape=(_ROWS, *s[1:])) for spec, s in specs))
 
 
 def prove(graph: Graph, shapes: Sequence[Sequence[int]]) -> Proof:
@@ -77,9 +57,9 @@ def prove(graph: Graph, shapes: Sequence[Sequence[int]]) -> Proof:
     except Error as error:
         raise Unproven(f"it does not take a larger batch: {error}") from error
     rows = inputs[graph.inputs[0].name].shape[0]
-    places = {value: _Place(0) for value in inputs.values()}
+    places = {value: Place(0) for value in inputs.values()}
     for call in live_calls(outputs):
-        if place := _follow(call, places, rows):
+        if place := follow(call, places, rows):
             places.update(dict.fromkeys(call.outputs, place))
     axes: dict[str, int | None] = {}
     for name, value in outputs.items():
@@ -90,7 +70,7 @@ def prove(graph: Graph, shapes: Sequence[Sequence[int]]) -> Proof:
     return Proof(scope, axes)
 
 
-def _follow(call: Call, places: Mapping[Value, _Place], rows: Extent) -> _Place | None:
+def follow(call: Call, places: Mapping[Value, Place], rows: Extent) -> Place | None:
     """Where the rows lie in a call's outputs, if they have any."""
 
     def refuse(why: str) -> Unproven:
@@ -99,7 +79,7 @@ def _follow(call: Call, places: Mapping[Value, _Place], rows: Extent) -> _Place 
     if _reads_row_count(call):
         raise refuse("depends on the size of the batch")
     found = [places.get(value) for value in call.inputs]
-    targets: list[_Place | None]
+    targets: list[Place | None]
     if isinstance(call.op, Reshape) and found[0]:
         targets = [_reshaped(found[0], call, rows)]
     elif any(found):
@@ -112,7 +92,7 @@ def _follow(call: Call, places: Mapping[Value, _Place], rows: Extent) -> _Place 
         return None
     elif isinstance(call.op, Expand):  # All rows are equal, so any reading of the axis is right.
         axis, extent = next(pair for pair in enumerate(call.outputs[0].shape) if _varies(pair[1]))
-        targets = [_Place(axis, 1, extent // rows)]
+        targets = [Place(axis, 1, extent // rows)]
     else:
         raise refuse("depends on the size of the batch")
 
@@ -128,7 +108,7 @@ def _follow(call: Call, places: Mapping[Value, _Place], rows: Extent) -> _Place 
     return first
 
 
-def _reshaped(place: _Place, call: Call, rows: Extent) -> _Place | None:
+def _reshaped(place: Place, call: Call, rows: Extent) -> Place | None:
     """A reshape may merge the rows with their neighbours and part them again, but not cut them."""
     old, new = call.inputs[0].shape, call.outputs[0].shape
     before = product(old[: place.axis]) * place.outer
@@ -139,7 +119,7 @@ def _reshaped(place: _Place, call: Call, rows: Extent) -> _Place | None:
     lead, trail = product(new[:axis]), product(new[axis + 1 :])
     outer, inner = before // lead, after // trail
     exact = same(outer * lead, before) and same(inner * trail, after)
-    return _Place(axis, outer, inner) if exact else None
+    return Place(axis, outer, inner) if exact else None
 
 
 def _reads_row_count(call: Call) -> bool:

@@ -37,7 +37,8 @@ def handle(item: _Wrapped) -> c_void_p:
 
 
 def failure(status: int, doing: str) -> DeviceError:
-    return DeviceError(f"{doing} failed with {cl.status_code.to_string(status, 'status %d')}")
+    codes: Any = cl.status_code  # Its stub lacks `to_string`.
+    return DeviceError(f"{doing} failed with {codes.to_string(status, 'status %d')}")
 
 
 def check(status: int, doing: str) -> None:

@@ -61,7 +61,7 @@ class Device:
             return cast(_T, self._parts[kind])
 
     def new_queue(self, *, profiled: bool = False) -> cl.CommandQueue:
-        properties = cl.command_queue_properties.PROFILING_ENABLE if profiled else 0
+        properties: Any = cl.command_queue_properties.PROFILING_ENABLE if profiled else 0
         return cl.CommandQueue(self.context, self.cl_device, properties)
 
     def buffer(self, nbytes: int) -> cl.Buffer:
@@ -70,9 +70,12 @@ class Device:
 
     def pinned(self, nbytes: int) -> Array:
         """Host bytes that the device can copy without the driver's help. Blocks."""
-        flags, access = cl.mem_flags, cl.map_flags.READ | cl.map_flags.WRITE
+        flags, size = cl.mem_flags, (nbytes,)
+        access: Any = cl.map_flags.READ | cl.map_flags.WRITE
         buffer = cl.Buffer(self.context, flags.READ_WRITE | flags.ALLOC_HOST_PTR, max(nbytes, 16))
-        return cl.enqueue_map_buffer(self._mapping_queue, buffer, access, 0, nbytes, np.uint8)[0]
+        return cl.enqueue_map_buffer(self._mapping_queue, buffer, access, 0, size, np.dtype("u1"))[
+            0
+        ]
 
     def probe(self) -> None:
         """Raise `DeviceError` unless a kernel runs and its result comes back. Blocks."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import heapq
 import itertools
 from collections import Counter, OrderedDict
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Protocol
 
 from clsched.outcome import Outcome
@@ -85,7 +85,7 @@ class Tenant:
         self.emptied: list[Outcome[None]] = []
         """Those who wait for its last flight to end."""
         self._order: list[tuple[int, int]] = []
-        self._peers: dict[Hashable, OrderedDict[int, Request]] = {}
+        self._peers: dict[tuple[Merger, int], OrderedDict[int, Request]] = {}
 
     def add(self, request: Request) -> None:
         self.waiting[request.number] = request

@@ -8,7 +8,8 @@ from functools import partial
 from typing import TypeVar
 
 from clsched.compiler import Signature
-from clsched.compiler.rows import Proof, Unproven, prove, with_free_rows
+from clsched.compiler.rows import Proof, Unproven, prove
+from clsched.compiler.widen import with_free_rows
 from clsched.dispatch import Request
 from clsched.engine.plans import Case, Plans, Shapes
 from clsched.errors import Error
