@@ -1,7 +1,8 @@
 """Proves that a graph treats the rows of its inputs apart, so that requests can be joined.
 
 The graph is traced with the number of rows as a variable. Every tensor must then either not
-depend on it at all, or have one axis along which the rows lie.
+depend on it at all, or have one axis along which the rows lie. Extents are compared with `==`,
+which holds the proof to the shapes for which the answer is the same.
 """
 
 from __future__ import annotations
@@ -14,7 +15,7 @@ from attrs import evolve, frozen
 from clsched.compiler import Signature, simplified
 from clsched.compiler.rewrite import live_calls
 from clsched.errors import Error
-from clsched.extent import Extent, Scope, product, same, substitute, traced, variables
+from clsched.extent import Extent, Scope, product, substitute, traced, variables
 from clsched.graph import Call, Graph, Undecided, Value
 from clsched.ops.gather import LoopGather
 from clsched.ops.matmul import LoopBatchMatMul
@@ -29,6 +30,7 @@ class Unproven(Exception):
 class Proof:
     """It holds for the sizes that `scope.bind` accepts: each request's, and their sum."""
 
+    graph: Graph
     scope: Scope
     axes: Mapping[str, int | None]
     """Where each output has the rows, in equal runs. None if it is the same for all."""
@@ -43,7 +45,7 @@ class Place:
     inner: Extent = 1
 
     def matches(self, other: Place) -> bool:
-        return self.axis == other.axis and same(self.outer, other.outer)
+        return self.axis == other.axis and self.outer == other.outer
 
 
 def prove(graph: Graph, shapes: Sequence[Sequence[int]]) -> Proof:
@@ -64,10 +66,10 @@ def prove(graph: Graph, shapes: Sequence[Sequence[int]]) -> Proof:
     axes: dict[str, int | None] = {}
     for name, value in outputs.items():
         place = places.get(value)
-        if place and not same(place.outer, 1):
+        if place and place.outer != 1:
             raise Unproven(f"the rows are interleaved in output {name!r}")
         axes[name] = place.axis if place else None
-    return Proof(scope, axes)
+    return Proof(graph, scope, axes)
 
 
 def follow(call: Call, places: Mapping[Value, Place], rows: Extent) -> Place | None:
@@ -103,7 +105,7 @@ def follow(call: Call, places: Mapping[Value, Place], rows: Extent) -> Place | N
         others = [extent for axis, extent in enumerate(value.shape) if axis != first.axis]
         if first.axis >= value.rank or any(map(_varies, (*others, first.inner))):
             raise refuse("depends on the size of the batch")
-        if not all(t and same(value.shape[t.axis], t.outer * rows * t.inner) for t in targets):
+        if not all(t and value.shape[t.axis] == t.outer * rows * t.inner for t in targets):
             raise refuse("mixes the rows of the batch")
     return first
 
@@ -118,7 +120,7 @@ def _reshaped(place: Place, call: Call, rows: Extent) -> Place | None:
         return None
     lead, trail = product(new[:axis]), product(new[axis + 1 :])
     outer, inner = before // lead, after // trail
-    exact = same(outer * lead, before) and same(inner * trail, after)
+    exact = outer * lead == before and inner * trail == after
     return Place(axis, outer, inner) if exact else None
 
 

@@ -12,11 +12,15 @@ from collections.abc import Iterable, Sequence
 from attrs import evolve, frozen
 
 from clsched.compiler.rows import Place, Unproven, follow
-from clsched.compiler.trace import blame, label_calls, trace
-from clsched.extent import Extent, product, same
-from clsched.graph import Call, Graph, Node, Op, Primitive, Value, calls_behind
+from clsched.compiler.trace import label_calls, trace
+from clsched.errors import blame
+from clsched.extent import Extent, product, same, same_shape
+from clsched.graph import AxisMap, Call, Graph, Node, Op, Primitive, Value, calls_behind
+from clsched.ops.gather import LoopGather
+from clsched.ops.indexed import GatherAt
+from clsched.ops.matmul import LoopBatchMatMul
 from clsched.ops.views import Expand, Reshape
-from clsched.tensor import Shape, TensorType
+from clsched.tensor import Shape, TensorSpec, TensorType
 
 _ROWS = "\0rows"
 
@@ -32,13 +36,20 @@ def with_free_rows(graph: Graph) -> Graph:
     name = shapes[0][0]
     if isinstance(name, str) and all(s[0] == name and name not in s[1:] for s in shapes):
         return graph
-    specs = zip(graph.inputs, shapes, strict=True)
-    inputs = tuple(evolve(spec, shape=(_ROWS, *shape[1:])) for spec, shape in specs)
-    if not any(shape[0] == 1 for shape in shapes):
-        return evolve(graph, inputs=inputs)
+    if any(shape[0] == 1 for shape in shapes):
+        return widened(graph)
+    return evolve(graph, inputs=_freed(graph.inputs))
+
+
+def widened(graph: Graph) -> Graph:
+    """Once proven, it gives each row what `graph` gives a request of that row alone."""
     reads, writes = (tuple(spec.name for spec in each) for each in (graph.inputs, graph.outputs))
     node = Node(_Widened(graph), reads, writes, graph.name)
-    return Graph(inputs, graph.outputs, (node,), {}, graph.name)
+    return Graph(_freed(graph.inputs), graph.outputs, (node,), {}, graph.name)
+
+
+def _freed(specs: Sequence[TensorSpec]) -> tuple[TensorSpec, ...]:
+    return tuple(evolve(spec, shape=(_ROWS, *(spec.shape or ())[1:])) for spec in specs)
 
 
 @frozen
@@ -68,7 +79,7 @@ class _Batch:
         if isinstance(call.op, Reshape) and inputs[0] in self._places:
             shape = self._reshaped(call, self._places[inputs[0]])
             return self._made(Reshape(shape), inputs, call.label)
-        maps = call.op.axis_maps(call)
+        maps = _axis_maps(call)
         moved = (
             (place, axes[place.axis])
             for value, axes in zip(inputs, maps, strict=True)
@@ -81,7 +92,21 @@ class _Batch:
                 axis = axes.index(target)
                 if not (same(value.shape[axis], 1) and call.op.term(call)):  # Else it broadcasts.
                     operands[number] = self._repeated(value, evolve(place, axis=axis), call.label)
-        return self._made(call.op, operands, call.label)
+        return self._made(self._refitted(call, operands, target), operands, call.label)
+
+    def _refitted(self, call: Call, operands: Sequence[Value], target: int | None) -> Primitive:
+        """The ops whose settings repeat their operands' shapes."""
+        op, shapes = call.op, [value.shape for value in operands]
+        if isinstance(op, LoopBatchMatMul):
+            return LoopBatchMatMul.of(*shapes)
+        if isinstance(op, LoopGather) and (axis := _gathered_axis(call)) is not None:
+            return LoopGather.along(axis, *shapes)
+        if isinstance(op, GatherAt | Expand) and target is not None:
+            return evolve(op, shape=self._with_rows(call.outputs[0].shape, target))
+        return op
+
+    def _with_rows(self, shape: Shape, axis: int) -> Shape:
+        return (*shape[:axis], shape[axis] * self._rows, *shape[axis + 1 :])
 
     def _made(self, op: Primitive, inputs: Iterable[Value], label: str) -> Sequence[Value]:
         results = tuple(Primitive.expand(op, *inputs))
@@ -114,8 +139,30 @@ class _Batch:
         if not able:
             raise Unproven(f"node {call.label!r} (Reshape) leaves no room for more rows")
         ones = [axis for axis in able if same(shape[axis], 1)]
-        chosen = ones[0] if ones else able[0 if able[-1] == len(shape) - 1 else -1]
-        return tuple(n * self._rows if axis == chosen else n for axis, n in enumerate(shape))
+        inner = [axis for axis in able if axis < len(shape) - 1]
+        return self._with_rows(shape, ones[0] if ones else max(inner or able))
+
+
+def _axis_maps(call: Call) -> Sequence[AxisMap]:
+    """A loop's own have nothing to say of an axis of 1."""
+    if (axis := _gathered_axis(call)) is None:
+        return call.op.axis_maps(call)
+    source, indices = (value.rank for value in call.inputs)
+    after = range(axis + indices, source + indices - 1)
+    return [(*range(axis), None, *after), tuple(range(axis, axis + indices))]
+
+
+def _gathered_axis(call: Call) -> int | None:
+    """If the call is ONNX's Gather."""
+    if not isinstance(call.op, LoopGather) or len(call.inputs) != 2:
+        return None
+    source, indices = (value.shape for value in call.inputs)
+    for axis in range(len(source)):
+        op = LoopGather.along(axis, source, indices)
+        # Comparing ops whose extents differ would leave guards, so that comes last.
+        if same_shape((*op.size, *op.shape), (*call.op.size, *call.op.shape)) and op == call.op:
+            return axis
+    return None
 
 
 def _divides(divisor: Extent, extent: Extent) -> bool:

@@ -73,9 +73,8 @@ class Device:
         flags, size = cl.mem_flags, (nbytes,)
         access: Any = cl.map_flags.READ | cl.map_flags.WRITE
         buffer = cl.Buffer(self.context, flags.READ_WRITE | flags.ALLOC_HOST_PTR, max(nbytes, 16))
-        return cl.enqueue_map_buffer(self._mapping_queue, buffer, access, 0, size, np.dtype("u1"))[
-            0
-        ]
+        mapped = cl.enqueue_map_buffer(self._mapping_queue, buffer, access, 0, size, np.dtype("u1"))
+        return cast(Array, mapped[0])
 
     def probe(self) -> None:
         """Raise `DeviceError` unless a kernel runs and its result comes back. Blocks."""

@@ -9,7 +9,7 @@ from typing import TypeVar
 
 from clsched.compiler import Signature
 from clsched.compiler.rows import Proof, Unproven, prove
-from clsched.compiler.widen import with_free_rows
+from clsched.compiler.widen import widened, with_free_rows
 from clsched.dispatch import Request
 from clsched.engine.plans import Case, Plans, Shapes
 from clsched.errors import Error
@@ -22,6 +22,7 @@ DEFAULT_ROWS = 32
 _DEFAULT_SECONDS = 1.0
 """By default a slow model gets smaller batches, which would gain little and take much memory."""
 _REMEMBERED = 256
+_OTHER_COURSE = "the model takes another course for another size of batch"
 _K = TypeVar("_K")
 _V = TypeVar("_V")
 
@@ -35,6 +36,7 @@ class Batcher:
         """Why no requests are joined, whatever their shapes."""
         try:
             self.graph = with_free_rows(graph)
+            self._widened = widened(graph)
         except Unproven as unproven:
             self.refusal = str(unproven)
         self._seats: dict[Shapes, tuple[Merger | None, int]] = {}
@@ -73,7 +75,7 @@ class Batcher:
         if verdict := self.known_verdict(shapes):
             return verdict
         try:
-            verdict = prove(self.graph, shapes)
+            verdict = self._prove(shapes)
         except Unproven as unproven:
             verdict = str(unproven)
             log("info", "requests are not batched", model=self.plans.name, reason=verdict)
@@ -92,6 +94,20 @@ class Batcher:
 
         if self._busy.acquire(blocking=False):
             self.plans.device.workers.start(run)
+
+    def _prove(self, shapes: Shapes) -> Proof:
+        """A model that computes with the size of its batch may yet take requests of one row."""
+        _, (_, *others) = Signature.of(self.graph, shapes)
+        try:
+            proof = prove(self.graph, shapes)
+            if not (proof.scope.bind([3, *others]) or proof.scope.bind([4, *others])):
+                raise Unproven(_OTHER_COURSE)
+            return proof
+        except Unproven as unproven:
+            try:
+                return prove(self._widened, shapes)
+            except Unproven:
+                raise unproven from None
 
     def _new_seat(self, shapes: Shapes, alone: Binding) -> tuple[Merger | None, int]:
         try:
@@ -117,7 +133,8 @@ class Merger:
         self._borrowed: dict[int, Binding] = {}
 
     def case(self, rows: int) -> Case:
-        return Case(self._batcher.graph, tuple((rows, *shape) for shape in self._row))
+        proven = self._verdict if isinstance(self._verdict, Proof) else self._batcher
+        return Case(proven.graph, tuple((rows, *shape) for shape in self._row))
 
     def classes(self) -> list[int]:
         """The largest batch of each size class, in rising order."""
@@ -125,17 +142,17 @@ class Merger:
 
     def require(self, rows: int) -> None:
         """Raises `Unproven` unless requests of so many rows can be joined. Blocks."""
-        self._verdict = self._batcher.verdict(self.case(2).shapes)
+        self._verdict = self._verdict or self._batcher.verdict(self.case(2).shapes)
         if isinstance(self._verdict, str):
             raise Unproven(self._verdict)
         if 2 * rows > self.most:
             raise Unproven(f"a batch has at most {self.most} rows")
-        if not (self._covers(rows) and self._covers(2 * rows)):
-            raise Unproven("the model takes another course for another size of batch")
+        if not (self._admits(rows) and self._covers(2 * rows)):
+            raise Unproven(_OTHER_COURSE)
 
     def prepare(self, rows: int) -> None:
         """Have a plan for so many rows, or else settle for fewer. Blocks."""
-        self._verdict = self._batcher.verdict(self.case(2).shapes)
+        self._verdict = self._verdict or self._batcher.verdict(self.case(2).shapes)
         try:
             if self._covers(rows):
                 self._batcher.plans.prepare(self.case(rows))
@@ -156,11 +173,16 @@ class Merger:
         return next((rows for rows in (wanted, *smaller) if self._binding(rows)), 0)
 
     def bind(self, rows: Sequence[int]) -> Binding | None:
-        return self._binding(sum(rows)) if all(map(self._covers, set(rows))) else None
+        return self._binding(sum(rows)) if all(map(self._admits, set(rows))) else None
 
     def axis(self, output: str) -> int | None:
         assert isinstance(self._verdict, Proof)
         return self._verdict.axes[output]
+
+    def _admits(self, rows: int) -> bool:
+        """Whether a request of so many rows gets in a batch what it would get alone."""
+        direct = isinstance(self._verdict, Proof) and self._verdict.graph is self._batcher.graph
+        return self._covers(rows) and (direct or rows == 1)
 
     def _covers(self, rows: int) -> bool:
         if not isinstance(self._verdict, Proof):

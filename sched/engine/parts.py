@@ -14,7 +14,8 @@ import numpy as np
 from attrs import frozen
 
 from clsched.compiler import Signature
-from clsched.compiler.rows import Unproven, prove, with_free_rows
+from clsched.compiler.rows import Unproven, prove
+from clsched.compiler.widen import with_free_rows
 from clsched.dispatch import Request
 from clsched.engine.batching import Batcher
 from clsched.engine.plans import Case
