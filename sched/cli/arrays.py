@@ -6,7 +6,7 @@ import tokenize
 import zipfile
 import zlib
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO, TypeAlias
 
@@ -23,15 +23,18 @@ Arrays: TypeAlias = dict[str, Array]
 _DAMAGE = (ValueError, EOFError, RuntimeError, tokenize.TokenError, zipfile.BadZipFile, zlib.error)
 
 
-def read(path: Path) -> Array | Arrays:
-    """The file's one array, or its arrays by name. Its contents tell its format, not its name."""
+def read(path: Path, wanted: str | None = None) -> Array | Arrays:
+    """The file's one array, or its arrays by name: only `wanted`, if it has that.
+
+    Its contents tell its format, whatever it is called.
+    """
     contents = path.read_bytes()
     try:
         if contents.startswith(npy.MAGIC_PREFIX):
             return _from_npy(io.BytesIO(contents))
         if contents.startswith(b"PK"):
-            return _from_npz(contents)
-        return _from_json(contents)
+            return _from_npz(contents, wanted)
+        return _from_json(contents, wanted)
     except _DAMAGE as error:
         raise Refusal(f"cannot read {path}: {error}") from error
 
@@ -51,17 +54,17 @@ def _from_npy(file: Any) -> Array:
     return array
 
 
-def _from_npz(contents: bytes) -> Arrays:
+def _from_npz(contents: bytes, wanted: str | None) -> Arrays:
     if not zipfile.is_zipfile(io.BytesIO(contents)):
         raise ValueError("it is a zip archive that is cut short")
     with zipfile.ZipFile(io.BytesIO(contents)) as archive:
-        names = [name for name in archive.namelist() if name.endswith(".npy")]
-        if not names:
+        members = _unique([(n[:-4], n) for n in archive.namelist() if n.endswith(".npy")])
+        if not members:
             raise ValueError("it is a zip archive, such as torch.save writes, with no .npy in it")
-        return _unique([(n.removesuffix(".npy"), _from_npy(archive.open(n))) for n in names])
+        return {n: _from_npy(archive.open(members[n])) for n in _chosen(members, wanted)}
 
 
-def _from_json(contents: bytes) -> Array | Arrays:
+def _from_json(contents: bytes, wanted: str | None) -> Array | Arrays:
     if not contents.strip():
         raise ValueError("it is empty")
     if contents.startswith(b"version https://git-lfs"):
@@ -75,8 +78,12 @@ def _from_json(contents: bytes) -> Array | Arrays:
     except RecursionError as error:
         raise ValueError("its JSON is nested too deeply") from error
     if isinstance(value, dict):
-        return {name: _numbers(repr(name), item) for name, item in value.items()}
+        return {name: _numbers(repr(name), value[name]) for name in _chosen(value, wanted)}
     return _numbers("it", value)
+
+
+def _chosen(names: Collection[str], wanted: str | None) -> Collection[str]:
+    return [wanted] if wanted and wanted in names else names
 
 
 def _finite(literal: str) -> float:

@@ -14,7 +14,7 @@ def read_inputs(specs: Sequence[TensorSpec], arguments: Sequence[str]) -> Arrays
     names, inputs = [spec.name for spec in specs], Arrays()
     for argument in arguments:
         name, path = _split(argument, names)
-        for key, array in _assigned(read(path), name, path, names).items():
+        for key, array in _assigned(read(path, name), name, path, names).items():
             if key in inputs:
                 raise Refusal(f"input {key!r} is given twice, the second time by {argument}")
             inputs[key] = array
