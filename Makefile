@@ -9,7 +9,7 @@ BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 DEVICE_WORKS := $(BIN)/python -c "from clsched.device import open_device; print('Device:', open_device().name)"
 
-.PHONY: help demo test lint oclgrind soak models check-models peers bench bench-branches bench-overlap bench-serving device clean
+.PHONY: help demo test lint oclgrind package soak models check-models peers bench bench-branches bench-overlap bench-serving device clean
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "%-16s%s\n", $$1, $$2 }' Makefile
@@ -28,6 +28,9 @@ lint: $(VENV)/.test $(VENV)/.ray $(VENV)/.lint ## Check style, types and the dir
 
 oclgrind: $(VENV)/.test ## Look for bad accesses and races in the kernels; needs Oclgrind
 	PYTHON=$(BIN)/python .ci/oclgrind $(ARGS)
+
+package: ## Install the last commit elsewhere, from a wheel and a git URL, and run a model
+	PYTHON=$(PYTHON) .ci/package
 
 soak: $(VENV)/.test device ## The long tests: many requests, cancellations and faults
 	$(BIN)/python -m pytest -m soak $(ARGS)
