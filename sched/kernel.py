@@ -102,7 +102,7 @@ class Launch:
         """A rough duration, good enough to rank branches and to cut a plan into slices."""
         if self.stages:
             return sum(stage.launch.seconds(device) for stage in self.stages)
-        flops_a_unit, bytes_a_unit = (5e10, 1e10) if device.is_cpu else (1e11, 2e10)
+        flops_a_unit, bytes_a_unit = 1e10 * device.vector_width if device.is_cpu else 1e11, 2e10
         if device.ptx:
             flops_a_unit = 2e12
         most = max(typical(view.size) for view in self.writes) if self.sparse else math.inf
@@ -152,7 +152,8 @@ def render(template: str, context: Mapping[str, Any]) -> str:
 def program_source(launches: Iterable[Launch], device: DeviceInfo) -> str:
     """One program with an entry point for each distinct launch."""
     distinct = {launch.name: launch for launch in launches}.values()
-    stages = {s.launch.name: s.launch for launch in distinct for s in launch.stages}.values()
+    chains = () if device.is_cpu else distinct  # A CPU's have their bodies in `definitions`.
+    stages = {s.launch.name: s.launch for launch in chains for s in launch.stages}.values()
     context = {
         "launches": distinct,
         "stages": stages,

@@ -50,6 +50,11 @@ class Draft:
             self.weights[storage] = source(storage)
         return self._by_key[key]
 
+    def table(self, contents: Array) -> View:
+        key = digest(contents.dtype, contents.tobytes())
+        storage = self.weight(key, contents.dtype, contents.size, lambda _: lambda: contents)
+        return View.whole(storage, contents.shape)
+
     def decide(self, key: str, candidates: tuple[str, ...]) -> str:
         """The stored choice if it is among the candidates, or else the first."""
         self.decisions[key] = candidates
@@ -163,9 +168,7 @@ class Site:
 
     def table(self, contents: Array) -> View:
         """A constant that the op worked out."""
-        key = digest(contents.dtype, contents.tobytes())
-        storage = self.draft.weight(key, contents.dtype, contents.size, lambda _: lambda: contents)
-        return View.whole(storage, contents.shape)
+        return self.draft.table(contents)
 
     def on_host(self, view: View) -> bool:
         """Whether a host step can read the view without waiting for the device."""

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from clsched.compiler.chain import chain_steps
+from clsched.compiler.cpu_chain import chain_on_cpu
 from clsched.compiler.fold import fold
 from clsched.compiler.fuse import fuse
 from clsched.compiler.hazards import add_waits, dependencies
@@ -57,7 +58,10 @@ def compile_plan(
     brought |= {output_views[name].storage for name in options.device_outputs}
     buffers = share_buffers(steps, clocks, brought)
     if chained:
-        steps, counters = chain_steps(steps, buffers, device)
+        if device.is_cpu:
+            steps, counters = chain_on_cpu(steps, buffers, draft)
+        else:
+            steps, counters = chain_steps(steps, buffers, device)
         steps, _ = add_waits(steps, dependencies(steps, device))
         buffers += tuple((storage,) for storage in counters)
     return Plan(

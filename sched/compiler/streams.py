@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from attrs import evolve
 
 from clsched.compiler.chain import can_chain
+from clsched.compiler.cpu_chain import FEWEST_LAUNCHES, can_chain_on_cpu
 from clsched.compiler.hazards import dependencies
 from clsched.extent import typical
 from clsched.graph import digest
@@ -43,7 +44,8 @@ def assign_queues(draft: Draft, queues: int | None) -> tuple[list[Step], bool]:
     choice = (
         "serial" if queues == 1 else "spread" if queues else _choose(draft, schedule, placements)
     )
-    placement = placements["spread" if choice == "chained" else choice]
+    within_chains = "serial" if draft.device.is_cpu else "spread"
+    placement = placements[within_chains if choice == "chained" else choice]
     if choice == "chained":  # Transfers in the middle would cut the chains.
         early = schedule.before_launches()
         placement.sort(key=lambda placed: (placed[0] not in early, placed[1] == DOWNLOAD_QUEUE))
@@ -64,8 +66,10 @@ def _choose(draft: Draft, schedule: "_Schedule", placements: dict[str, _Placemen
     if small > 2:
         often = small > _CHAINED_SHARE * sum(isinstance(action, Launch) for action in actions)
         candidates.insert(0 if often else len(candidates), "chained")
+    if sum(can_chain_on_cpu(action, draft.device) for action in actions) >= FEWEST_LAUNCHES:
+        candidates = ["chained"]
     if len(candidates) == 1:
-        return "serial"
+        return candidates[0]
     # Not the launches, which depend on other decisions.
     work = sorted({(step.label, step.decision or "") for step in draft.steps})
     sizes = [typical(a.storage.size) for a in actions if isinstance(a, Upload | Download)]
