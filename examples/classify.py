@@ -17,7 +17,6 @@ from PIL import Image, ImageOps
 from safetensors.numpy import load_file
 
 import clsched
-from clsched.builder import GraphBuilder
 
 REPOSITORY = "microsoft/resnet-50"
 CAT = files("skimage") / "data" / "chelsea.png"
@@ -27,7 +26,7 @@ MEAN, DEVIATION = np.float32([0.485, 0.456, 0.406]), np.float32([0.229, 0.224, 0
 
 def resnet(weights, depths):
     """From normalised images to the probability of each class."""
-    g = GraphBuilder("resnet")
+    g = clsched.GraphBuilder("resnet")
 
     def conv(x, name, strides=1):
         kernel = weights[f"{name}.convolution.weight"]

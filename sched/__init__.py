@@ -7,7 +7,7 @@ from clsched.errors import DeviceError, EngineClosed, Error, InputError, ModelEr
 
 if TYPE_CHECKING:
     from clsched import ops
-    from clsched.builder import GraphBuilder
+    from clsched.builder import GraphBuilder, Traced
     from clsched.device import Device, DeviceListing, devices, open_device
     from clsched.engine import Engine
     from clsched.engine.explain import Explanation, PlanSummary, StepSummary
@@ -36,6 +36,7 @@ __all__ = [
     "StepSummary",
     "TensorSpec",
     "Trace",
+    "Traced",
     "devices",
     "open_device",
     "ops",
@@ -55,6 +56,7 @@ _HOMES = {
     "StepSummary": "engine.explain",
     "TensorSpec": "tensor",
     "Trace": "engine.trace",
+    "Traced": "builder",
     "devices": "device",
     "open_device": "device",
 }

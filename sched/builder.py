@@ -69,6 +69,13 @@ class Tensor:
     __lt__, __gt__ = _operator("less"), _operator("less", reflected=True)
     __le__, __ge__ = _operator("less_equal"), _operator("less_equal", reflected=True)
     __and__, __or__ = _operator("and"), _operator("or")
+    __hash__ = object.__hash__
+
+    def __eq__(self, other: Operand) -> Tensor:  # type: ignore[override]
+        return self.map("equal", other)
+
+    def __ne__(self, other: Operand) -> Tensor:  # type: ignore[override]
+        return ~(self == other)
 
     def __neg__(self) -> Tensor:
         return self.map("neg")
@@ -123,7 +130,8 @@ class Tensor:
         )
 
     def transpose(self, *permutation: int) -> Tensor:
-        return self.builder.apply(Transpose(permutation), self)
+        """With no `permutation`, reverse the axes."""
+        return self._then("transpose", lambda x: Transpose(permutation or range(x.rank)[::-1])(x))
 
     def sum(self, *axes: int, keepdims: bool = False) -> Tensor:
         return self._reduce("sum", axes, keepdims)
@@ -236,7 +244,7 @@ class GraphBuilder:
         def expand(*values: Value | None) -> Value:
             dtype = next((value.dtype for value in reversed(values) if value), FLOAT32)
             for number in numbers.values():
-                if dtype.kind in "iub" and dtype.type(number) != number:
+                if dtype.kind in "iub" and not _holds(dtype, number):
                     raise ModelError(f"{number} is no {dtype}: cast the tensor first")
             return apply(function, *(value or numbers[n] for n, value in enumerate(values)))
 
@@ -371,3 +379,10 @@ class GraphBuilder:
 
 def _is_number(operand: Operand) -> bool:
     return type(operand) in (bool, int, float)
+
+
+def _holds(dtype: np.dtype[Any], number: float) -> bool:
+    try:
+        return bool(dtype.type(number) == number)
+    except (OverflowError, ValueError):
+        return False

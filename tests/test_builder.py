@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from clsched.builder import GraphBuilder, Traced
+from clsched import GraphBuilder, Traced
 from clsched.errors import ModelError
 from clsched.tensor import TensorSpec
 from support import assert_close, graph_of, normal, reference, run
@@ -20,6 +20,7 @@ def by_reference(function, *arrays):
         lambda x, y: np.float32([1, 2, 3]) - x * np.float32(2),
         lambda x, y: np.ones((5, 2), "f") @ x @ y.transpose(1, 0),
         lambda x, y: ((x < y) & ~(x >= 0)) | ((x > 1) & (y <= 0)),
+        lambda x, y: ((x > 0) == (y > 0)) | ((x * 0 != 0) & (x == x)).transpose().transpose(1, 0),
         lambda x, y: x.reshape(-1, 2).sum(0) + y.max() + x.mean(1, keepdims=True),
     ],
 )
@@ -89,6 +90,7 @@ def test_a_varying_extent_can_be_given_an_example():
         (lambda g, x: x + GraphBuilder().input("x", (2, 3)), "another GraphBuilder"),
         (lambda g, x: g.apply("relu", x), "not an op"),
         (lambda g, x: x.cast(np.int32) * 0.5, "0.5 is no int32"),
+        (lambda g, x: x.cast(np.uint8) + 256, "256 is no uint8"),
         (lambda g, x: x + np.ones(3), "float32, float64"),
         (lambda g, x: x[2], "index 2 is outside"),
         (lambda g, x: x[0, 0, 0], "does not index"),

@@ -139,11 +139,15 @@ def test_every_example_is_linked_and_has_a_test(example):
     assert any(named.search(test.read_text()) for test in ROOT.glob("tests/test_*.py"))
 
 
-def test_the_interface_page_has_every_public_name():
+def words_in_code(page):
+    return set(re.findall(r"\w+", " ".join(re.findall(r"`([^`\n]+)`", (ROOT / page).read_text()))))
+
+
+def test_the_manual_has_every_public_name():
     members = [name for name in vars(clsched.Engine) if not name.startswith("_")]
     names = [*clsched.__all__, *members, *inspect.signature(clsched.Engine).parameters]
-    code = " ".join(re.findall(r"`([^`\n]+)`", (ROOT / "docs/interface.md").read_text()))
-    assert not set(names) - set(re.findall(r"\w+", code))
+    assert not set(names) - words_in_code("docs/interface.md")
+    assert not set(clsched.ops.__all__) - words_in_code("docs/graphs.md")
 
 
 def test_the_manual_has_every_option_of_the_command():

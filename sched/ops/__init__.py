@@ -5,6 +5,7 @@ from clsched.ops.attention import Attention
 from clsched.ops.conv import BatchNorm, Conv
 from clsched.ops.conv_transpose import ConvTranspose
 from clsched.ops.cumulative import Cumulative
+from clsched.ops.custom import HostStep, Kernel
 from clsched.ops.einsum import Einsum
 from clsched.ops.elementwise import BitCast, Cast, Elementwise
 from clsched.ops.gather import Gather, LoopGather
@@ -20,6 +21,7 @@ from clsched.ops.top_k import TopK
 from clsched.ops.unique import Unique
 from clsched.ops.views import Concat, Crop, Expand, Reshape, Slice, Transpose
 from clsched.ops.weights import ConvertConvWeights, WeightLayout
+from clsched.tensor import TensorType
 
 __all__ = [
     "Addressing",
@@ -39,6 +41,8 @@ __all__ = [
     "Elementwise",
     "Expand",
     "Gather",
+    "HostStep",
+    "Kernel",
     "LoopBatchMatMul",
     "LoopGather",
     "MatMul",
@@ -51,6 +55,7 @@ __all__ = [
     "Reshape",
     "Slice",
     "Softmax",
+    "TensorType",
     "TopK",
     "Transpose",
     "Unique",
