@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from operator import index
 from types import EllipsisType
 from typing import Any, Literal, TypeAlias, overload
 
@@ -98,7 +99,9 @@ class Tensor:
     def __getitem__(self, key: _Index | tuple[_Index, ...]) -> Tensor:
         """NumPy's basic indexing."""
         items = key if isinstance(key, tuple) else (key,)
-        if not all(item is None or isinstance(item, _Position | EllipsisType) for item in items):
+        if not all(
+            isinstance(item, _Index | np.integer) and type(item) is not bool for item in items
+        ):
             raise ModelError("a tensor takes integers, slices, None and ...: otherwise use gather")
         return self._then("index", lambda value: _indexed(value, items))
 
@@ -119,9 +122,9 @@ class Tensor:
         target: Any = np.dtype(dtype)
         return self.builder.apply(Cast(target), self)
 
-    def reshape(self, *shape: int) -> Tensor:
+    def reshape(self, *shape: _Numbers) -> Tensor:
         """One extent may be -1."""
-        return self.builder.apply(Reshape(shape), self)
+        return self.builder.apply(Reshape(_spread(shape)), self)
 
     def flatten(self, axis: int = 1) -> Tensor:
         """Merge the axes from `axis` on."""
@@ -129,28 +132,36 @@ class Tensor:
             "flatten", lambda x: Reshape((*x.shape[:axis], product(x.shape[axis:])))(x)
         )
 
-    def transpose(self, *permutation: int) -> Tensor:
+    def transpose(self, *permutation: _Numbers) -> Tensor:
         """With no `permutation`, reverse the axes."""
-        return self._then("transpose", lambda x: Transpose(permutation or range(x.rank)[::-1])(x))
+        return self._then(
+            "transpose", lambda x: Transpose(_spread(permutation) or range(x.rank)[::-1])(x)
+        )
 
-    def sum(self, *axes: int, keepdims: bool = False) -> Tensor:
+    def sum(self, *axes: _Numbers, keepdims: bool = False) -> Tensor:
         return self._reduce("sum", axes, keepdims)
 
-    def mean(self, *axes: int, keepdims: bool = False) -> Tensor:
+    def mean(self, *axes: _Numbers, keepdims: bool = False) -> Tensor:
         return self._reduce("mean", axes, keepdims)
 
-    def max(self, *axes: int, keepdims: bool = False) -> Tensor:
+    def max(self, *axes: _Numbers, keepdims: bool = False) -> Tensor:
         return self._reduce("max", axes, keepdims)
 
-    def _reduce(self, kind: Any, axes: tuple[int, ...], keepdims: bool) -> Tensor:
+    def _reduce(self, kind: Any, given: tuple[_Numbers, ...], keepdims: bool) -> Tensor:
+        axes = _spread(given)
         return self._then(kind, lambda x: Reduce(kind, axes or tuple(range(x.rank)), keepdims)(x))
 
     def _then(self, kind: str, function: Callable[[Value], Value]) -> Tensor:
         return self.builder.apply(Traced(function), self, name=self.builder.next_name(kind))
 
 
-_Position: TypeAlias = int | np.integer | slice
+_Numbers: TypeAlias = int | Sequence[int]
 _Index: TypeAlias = int | slice | EllipsisType | None
+
+
+def _spread(arguments: Sequence[_Numbers]) -> tuple[int, ...]:
+    """As in NumPy, f(1, 2) and f((1, 2)) are the same."""
+    return tuple(n for item in arguments for n in (item if isinstance(item, Sequence) else [item]))
 
 
 def _indexed(value: Value, items: Sequence[_Index]) -> Value:
@@ -200,6 +211,7 @@ class GraphBuilder:
 
     def input(self, name: str, shape: Dims, dtype: DTypeLike = FLOAT32) -> Tensor:
         """An extent that is a name or None varies between requests."""
+        shape = [dim if dim is None or isinstance(dim, str) else index(dim) for dim in shape]
         if any(isinstance(extent, int) and extent < 0 for extent in shape):
             raise ModelError(
                 f"input {name!r} has the shape {shape}: write a varying extent as None"
@@ -242,11 +254,13 @@ class GraphBuilder:
         numbers: dict[int, Any] = {n: x for n, x in enumerate(operands) if _is_number(x)}
 
         def expand(*values: Value | None) -> Value:
-            dtype = next((value.dtype for value in reversed(values) if value), FLOAT32)
+            peers = values[1:] if function == "where" else values  # Not the condition.
+            dtype = next((value.dtype for value in reversed(peers) if value), FLOAT32)
             for number in numbers.values():
                 if dtype.kind in "iub" and not _holds(dtype, number):
                     raise ModelError(f"{number} is no {dtype}: cast the tensor first")
-            return apply(function, *(value or numbers[n] for n, value in enumerate(values)))
+            typed = {} if any(peers) else {n: constant(x, dtype) for n, x in numbers.items()}
+            return apply(function, *(v or (numbers | typed)[n] for n, v in enumerate(values)))
 
         tensors = (None if n in numbers else operand for n, operand in enumerate(operands))
         return self.apply(Traced(expand), *tensors, name=self.next_name(function))

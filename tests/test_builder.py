@@ -21,6 +21,7 @@ def by_reference(function, *arrays):
         lambda x, y: np.ones((5, 2), "f") @ x @ y.transpose(1, 0),
         lambda x, y: ((x < y) & ~(x >= 0)) | ((x > 1) & (y <= 0)),
         lambda x, y: ((x > 0) == (y > 0)) | ((x * 0 != 0) & (x == x)).transpose().transpose(1, 0),
+        lambda x, y: x.reshape((3, 2)).transpose((1, 0)) + y.sum((0, 1)),
         lambda x, y: x.reshape(-1, 2).sum(0) + y.max() + x.mean(1, keepdims=True),
     ],
 )
@@ -43,6 +44,12 @@ def test_indexing_is_numpys(rng):
             items.insert(rng.integers(len(items) + 1), ...)
         key = tuple(items)
         assert_close(by_reference(lambda x, key=key: x[key], x), np.asarray(x[key]))
+
+
+def test_where_chooses_between_numbers():
+    g = GraphBuilder()
+    g.output("y", g.elementwise("where", g.input("x", np.array([3])) == 0, 0.5, 2))
+    assert_close(run(g.build(), {"x": [1, 0, 2]})["y"], np.float32([2, 0.5, 2]))
 
 
 def test_outputs_are_described():
@@ -94,6 +101,7 @@ def test_a_varying_extent_can_be_given_an_example():
         (lambda g, x: x + np.ones(3), "float32, float64"),
         (lambda g, x: x[2], "index 2 is outside"),
         (lambda g, x: x[0, 0, 0], "does not index"),
+        (lambda g, x: x[True], "takes integers"),
         (lambda g, x: x[[0, 1]], "use gather"),
         (lambda g, x: g.apply(Traced(lambda x: x.array()), x), "give each output.. its dtype"),
         (lambda g, x: g.apply(Traced(lambda x: x), x, name="mine", outputs=2)[0], "'mine'"),
