@@ -2,13 +2,18 @@
 
 import numpy as np
 import pytest
-from onnx import helper, numpy_helper
+from onnx import helper, numpy_helper, parser
 from onnx.helper import make_node
 
 from clsched.onnx import load
 from support import CPU, GPU, onnx_model, onnxruntime_outputs, reference, run
 
 KINDS = pytest.mark.parametrize("facts", [CPU, GPU], ids=["cpu", "gpu"])
+
+
+def parsed(text):
+    """A model from its graph in ONNX's text format. Its functions are in the domain "own"."""
+    return parser.parse_model(f'<ir_version: 10, opset_import: ["": 21, "own": 1]> model {text}')
 
 
 def together(cases, inputs, opset=21, varying=(), outputs=1):

@@ -2,17 +2,12 @@
 
 import anyio
 import numpy as np
-import onnx
 import pytest
-from onnx_cases import KINDS
+from onnx_cases import KINDS, parsed
 
 from clsched import InputError
 from clsched.onnx import load
 from support import assert_close, engine_for, normal, onnxruntime_outputs, plan_for, run, run_each
-
-
-def parsed(text, opset=21):
-    return onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": {opset}]> model {text}')
 
 
 def check_requests(text, requests, tolerance=1e-5, **options):
