@@ -52,6 +52,7 @@ SHAPE_INPUTS = {
     "Squeeze": {1},
     "Tile": {1},
     "TopK": {1},
+    "Unpack": {1},
     "Unsqueeze": {1},
     "Upsample": {1},
     **{name: {1} for name in all_schemas() if name.startswith("Reduce")},
@@ -73,6 +74,13 @@ def all_cases():
     with warnings.catch_warnings(), np.errstate(all="ignore"):
         warnings.simplefilter("ignore")  # The cases' own arithmetic overflows on purpose.
         return {case.name: case for case in collect_testcases(None)}
+
+
+def is_plain(case):
+    """Whether it takes and gives only tensors of NumPy's own real types."""
+    plain = {*range(TensorProto.FLOAT, TensorProto.UINT64 + 1)} - {TensorProto.STRING}
+    graph = case.model.graph
+    return all(info.type.tensor_type.elem_type in plain for info in (*graph.input, *graph.output))
 
 
 def judge(case, cases):
@@ -134,13 +142,14 @@ def _on_device(plans):
 
 
 def main(pattern=""):
-    cases, counts = all_cases(), collections.Counter()
+    cases, counts, plain = all_cases(), collections.Counter(), collections.Counter()
     for name in filter(re.compile(pattern).search, cases):
         outcome = judge(cases[name], cases)
         counts[outcome.verdict] += 1
+        plain[outcome.verdict] += is_plain(cases[name])
         if outcome.verdict != PASSED:
             print(f"{outcome.verdict:9} {name}: {outcome.detail[:300]}", flush=True)
-    print(dict(counts))
+    print(f"All cases: {dict(counts)}\nThose of plain tensor types: {dict(+plain)}")
     return counts[WRONG] + counts[FAILED] > 0
 
 

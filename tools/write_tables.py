@@ -1,25 +1,30 @@
 """Writes sched/onnx/schemas.jsonl from the onnx package, and docs/operators.md from the code."""
 
 import json
+import textwrap
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from onnx import defs, helper
 
-from clsched.onnx.older import BASE_OPSET
-from clsched.onnx.schemas import NEWEST_OPSET
+from clsched.onnx.importer import is_supported
+from clsched.onnx.older import BASE_OPSET, current_form
+from clsched.onnx.schemas import NEWEST_OPSET, all_schemas
+from clsched.ops.converter import BUILDERS, CONVERTERS, OnnxNode, import_converters
 
 ROOT = Path(__file__).parent.parent
+SCHEMAS, OPERATORS = ROOT / "sched/onnx/schemas.jsonl", ROOT / "docs/operators.md"
+MARK = "<!-- tools/write_tables.py writes the rest of this page. -->"
 DOMAINS = ("", "ai.onnx.ml", "ai.onnx.preview", "ai.onnx.preview.training")
 
 
-def schema_rows(newest: int = NEWEST_OPSET) -> Iterator[list[Any]]:
+def schema_rows() -> Iterator[list[Any]]:
     """One row for each version of an operator, unless it only adds types to the one before."""
     last: list[Any] = []
     schemas = defs.get_all_schemas_with_history()
     for schema in sorted(schemas, key=lambda s: (s.domain, s.name, s.since_version)):
-        if schema.domain not in DOMAINS or schema.since_version > newest:
+        if schema.domain not in DOMAINS or schema.since_version > NEWEST_OPSET:
             continue
         entries = dict(sorted(schema.attributes.items()))
         row = [
@@ -52,6 +57,38 @@ def _plain(item: Any) -> Any:
     return item.decode() if isinstance(item, bytes) else item
 
 
+def operator_tables() -> str:
+    import_converters()
+    rows, refused = ["| Operator | From opset | Runs as |", "|---|---|---|"], []
+    for name, schemas in all_schemas().items():
+        if not is_supported(name):
+            refused += [name] * ("::" not in name)
+            continue
+        way = "a converter" if name in CONVERTERS or name in BUILDERS else "ONNX's function body"
+        rows.append(f"| {name} | {_first_opset(name, schemas[0].since)} | {way} |")
+    extra = sorted(name for name in (*CONVERTERS, *BUILDERS) if name not in all_schemas())
+    paragraphs = (
+        f"Not supported: {', '.join(refused)}, and ONNX's other domains, such as ai.onnx.ml.",
+        f"Of ONNX Runtime's own operators, these run: {', '.join(extra)}.",
+    )
+    return "\n\n".join(["\n".join(rows), *(textwrap.fill(text, 100) for text in paragraphs)])
+
+
+def _first_opset(name: str, since: int) -> int:
+    older = (n for n in range(since, BASE_OPSET) if current_form(OnnxNode(name, n, {})))
+    return next(older, max(since, BASE_OPSET))
+
+
+def operators_page() -> str:
+    """The page as it is, with fresh tables."""
+    prose, mark, _ = OPERATORS.read_text("utf-8").partition(MARK)
+    return f"{prose}{mark}\n\n{operator_tables()}\n"
+
+
+def schema_lines() -> str:
+    return "".join(json.dumps(row, separators=(",", ":")) + "\n" for row in schema_rows())
+
+
 if __name__ == "__main__":
-    lines = (json.dumps(row, separators=(",", ":")) + "\n" for row in schema_rows())
-    (ROOT / "sched/onnx/schemas.jsonl").write_text("".join(lines), "utf-8")
+    SCHEMAS.write_text(schema_lines(), "utf-8")
+    OPERATORS.write_text(operators_page(), "utf-8")

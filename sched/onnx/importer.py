@@ -38,8 +38,8 @@ MAX_NODES = 1_000_000
 
 _FLOAT, _INT, _STRING, _TENSOR, _GRAPH, _FLOATS, _INTS, _STRINGS = range(1, 9)
 _SPARSE_TENSOR = 11
-_UNUSABLE_BODIES = {"Bernoulli"}
-"""They hold unsupported operators, but are only built once their inputs' types are known."""
+_UNUSABLE_BODIES = {"Bernoulli", "ai.onnx.preview::FlexAttention"}
+"""They would fail too late, since a body is only built once its inputs' types are known."""
 
 
 def convert_model(model: ModelProto, path: Path | None) -> Graph:

@@ -98,8 +98,7 @@ def _as_dtype(dtype: DTypeLike) -> DType:
 class Cast(Pointwise):
     """Floats become integers by dropping their fraction. NaN becomes 0.
 
-    Beyond the range of int32, int64 or uint64 they saturate; narrower integers then wrap,
-    except that those of under a byte become 0, as they do in NumPy.
+    Beyond the range of int32, int64 or uint64 they saturate; narrower integers then wrap.
     """
 
     dtype: DType = field(converter=_as_dtype)
@@ -111,9 +110,6 @@ class Cast(Pointwise):
             return inputs
         if self._truncates(source.dtype) and self.dtype not in (INT32, INT64, np.uint64):
             source = Cast(INT64 if self.dtype == np.uint32 else INT32)(source)
-            if computed_dtype(self.dtype) != self.dtype:
-                fits = apply("equal", apply("clip", source, *limits(self.dtype)), source)
-                source = apply("where", fits, source, 0)
         return super().expand(source)
 
     def _truncates(self, source: DType) -> bool:

@@ -12,11 +12,12 @@ from clsched.errors import ModelError
 from clsched.graph import Value, constant
 from clsched.ops.converter import OnnxNode, converts, numpy_dtype
 from clsched.ops.elementwise import BitCast, Cast, Elementwise, apply
+from clsched.ops.views import Expand
 from clsched.tensor import FLOAT32, FLOAT64, INT64, DType
 
 _SAME_NAME = """Add Sub Mul Div Neg Abs Sign Floor Ceil Round Relu PRelu Sigmoid Softplus Tanh Erf
     Exp Log Sqrt Sin Cos Tan Sinh Cosh Asin Acos Atan Asinh Acosh Atanh Equal Less And Or Xor Not
-    Where Softsign Expm1 Log1p"""
+    Softsign Expm1 Log1p"""
 _FUNCTIONS = {name: name.lower() for name in _SAME_NAME.split()} | {
     "IsNaN": "is_nan",
     "LessOrEqual": "less_equal",
@@ -117,14 +118,24 @@ def _clip(node: OnnxNode, x: Value, low: Value | None = None, high: Value | None
     return x if high is None else apply("min", x, high)
 
 
-@converts("Cast")
-def _cast(node: OnnxNode, x: Value) -> Value:
-    return cast(node, x, numpy_dtype(node["to"]))
+@converts("Where")
+def _where(node: OnnxNode, condition: Value, yes: Value, no: Value) -> Value:
+    result = apply("where", condition, yes, no)
+    settled = condition.data if condition.key and result.runtime else None
+    if settled is not None and settled.all() == settled.any():  # It could hide a pattern.
+        return Expand(result.shape)(yes if settled.all() else no)
+    return result
 
 
-@converts("CastLike")
-def _cast_like(node: OnnxNode, x: Value, like: Value) -> Value:
-    return cast(node, x, like.dtype)
+@converts("Cast", "CastLike")
+def _cast(node: OnnxNode, x: Value, like: Value | None = None) -> Value:
+    dtype = like.dtype if like else numpy_dtype(node["to"])
+    if is_float(x.dtype) and dtype.name.endswith(("int2", "int4")):
+        raise ModelError(
+            f"a cast from {x.dtype} to {dtype} is not supported, since what overflows has "
+            "no agreed result: use QuantizeLinear"
+        )
+    return cast(node, x, dtype)
 
 
 def cast(node: OnnxNode, x: Value, dtype: DType) -> Value:

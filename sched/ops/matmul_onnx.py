@@ -16,10 +16,11 @@ def _matmul(node: OnnxNode, a: Value, b: Value) -> Value:
 
 @converts("Gemm")
 def _gemm(node: OnnxNode, a: Value, b: Value, c: Value | None = None) -> Value:
-    if (a.rank, b.rank) != (2, 2):
+    if b.rank != 2 or (a.rank != 2 and node.opset < 29):
         raise ShapeError(f"Gemm takes matrices, not {a.shape} and {b.shape}")
-    flip = Transpose((1, 0))
-    product = MatMul()(flip(a) if node["transA"] else a, flip(b) if node["transB"] else b)
+    if node["transA"] and a.rank > 1:
+        a = Transpose((*range(a.rank - 2), a.rank - 1, a.rank - 2))(a)
+    product = MatMul()(a, Transpose((1, 0))(b) if node["transB"] else b)
     alpha, beta = node["alpha"], node["beta"]
     fractional = a.dtype.kind in "iu" and not (alpha.is_integer() and beta.is_integer())
 

@@ -31,7 +31,17 @@ def _pool(node: OnnxNode, mode: Literal["max", "average"]) -> Pool:
 
 @converts("AveragePool", "GlobalAveragePool")
 def _average_pool(node: OnnxNode, source: Value) -> Value:
-    return _pool(node, "average")(source)
+    pool = _pool(node, "average")
+    if pool.ceil_mode and pool.count_padding:
+        window = pool.window(source.shape)
+        if not any(axis.padded for axis in window) and any(
+            axis.dilation > 1 and axis.reach(axis.outputs) > axis.extent for axis in window
+        ):
+            raise ModelError(
+                "ONNX's tests and ONNX Runtime disagree on whether count_include_pad counts what "
+                "a dilated window overhangs in ceil mode; with no pads, set it to 0"
+            )
+    return pool(source)
 
 
 @converts("MaxPool", "GlobalMaxPool")

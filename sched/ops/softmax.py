@@ -46,8 +46,9 @@ class Softmax(RowOp):
     def reference(self, *inputs: Array) -> Sequence[Array]:
         x = inputs[0].astype(FLOAT64)
         x = x - x.max(self.axis, keepdims=True, initial=-np.inf)
-        total = np.exp(x).sum(self.axis, keepdims=True)
-        return [x - np.log(total) if self.log else np.exp(x) / total]
+        if self.log:
+            return [x - np.logaddexp.reduce(x, self.axis, keepdims=True)]
+        return [np.exp(x) / np.exp(x).sum(self.axis, keepdims=True)]
 
     def lower(self, site: Site) -> None:
         (source,) = site.inputs

@@ -8,13 +8,14 @@ from clsched.compiler.patterns.attention import attention, rotary_embedding
 from clsched.compiler.patterns.lookups import joined_lookups, summed_lookups
 from clsched.compiler.patterns.norms import normalisation
 from clsched.compiler.patterns.products import merge_siblings, unflattened_product
+from clsched.compiler.patterns.softmax import softmax
 from clsched.compiler.patterns.views import elementwise_before_views, fewer_views
 from clsched.compiler.rewrite import Rule, rewrite
 from clsched.graph import Call, Value
 
 
 def recognise(outputs: Mapping[str, Value]) -> dict[str, Value]:
-    spelled_out = (normalisation, gelu, silu, rotary_embedding, attention)
+    spelled_out = (normalisation, softmax, gelu, silu, rotary_embedding, attention)
     outputs = rewrite(outputs, _first(fewer_views, *spelled_out, joined_lookups, summed_lookups))
     outputs = merge_siblings(without_repeats(outputs))
     return rewrite(outputs, _first(fewer_views, unflattened_product, elementwise_before_views))
