@@ -10,14 +10,13 @@ from typing import Any
 
 import structlog
 import uvicorn
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from clsched.errors import Error
 from clsched.log import log
 from clsched.serve.access import is_loopback
 from clsched.serve.app import Server
+from clsched.serve.connection import Connection
 
-MAX_HEADERS = 1 << 16
 _KEEP_ALIVE_SECONDS = 75
 """Longer than load balancers keep theirs, or they would send on connections that just closed."""
 
@@ -49,7 +48,7 @@ def serve_until_stopped(server: Server, host: str, port: int, drain: int, *, tok
     """At SIGTERM or SIGINT, stop listening, and give unanswered requests `drain` seconds."""
     config = uvicorn.Config(
         server,
-        http=_BoundedHeaders,
+        http=Connection,
         ws="none",
         lifespan="off",  # It would turn a bad model's message into a traceback.
         log_config=None,
@@ -108,26 +107,3 @@ class _Draining(uvicorn.Server):
         asyncio.get_running_loop().call_later(self._seconds, self._app.abandon_requests)
         await super().shutdown(sockets)
         self._app.abandon_requests()  # After a second Ctrl-C, some are left.
-
-
-class _BoundedHeaders(HttpToolsProtocol):
-    """httptools would keep a request's line and headers, however long they got."""
-
-    _room = MAX_HEADERS
-
-    def data_received(self, data: Any) -> None:
-        while data and not self.transport.is_closing():
-            if not self._room:
-                self.send_400_response(f"The headers are over the limit of {MAX_HEADERS} bytes.")
-                return
-            part, data = data[: self._room], data[self._room :]
-            self._room -= len(part)
-            super().data_received(part)
-
-    def on_body(self, body: bytes) -> None:
-        self._room = MAX_HEADERS
-        super().on_body(body)
-
-    def on_response_complete(self) -> None:
-        self._room = MAX_HEADERS
-        super().on_response_complete()

@@ -1,0 +1,138 @@
+"""Time `clsched serve` over loopback with binary tensors, beside FastAPI with ONNX Runtime.
+
+The servers take turns, and share the machine with the clients. Every answer is checked.
+"""
+
+import argparse
+import asyncio
+import contextlib
+import socket
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import uvloop
+
+import clsched
+from benchmarks import samples
+from benchmarks.http_load import Exchange, load
+
+_OWN = "clsched serve"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    samples.add_arguments(parser, ["dlrm"], [1])
+    parser.add_argument("--clients", type=int, default=64)
+    parser.add_argument("--seconds", type=float, default=0.5, help="of each turn")
+    parser.add_argument("--turns", type=int, default=5)
+    parser.add_argument("--no-peer", action="store_true")
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        for sample in samples.make_samples(options, Path(folder)):
+            uvloop.run(compare(sample, options))
+
+
+async def compare(sample: samples.Sample, options: argparse.Namespace) -> None:
+    inputs, exchanges = sample.inputs(), _exchanges(sample, options.clients)
+    async with clsched.Engine(
+        sample.model, device=options.device, portable=options.portable
+    ) as engine:
+        await engine.warmup(inputs)  # The server finds the tuned choices in the cache.
+        with _servers(sample.model, options) as ports:
+            for port in ports.values():
+                for _ in range(3):
+                    load(port, exchanges, options.seconds / 2)
+            direct, alone, crowded = [], {name: [] for name in ports}, {name: [] for name in ports}
+            for _ in range(options.turns):
+                direct += await _direct(engine, inputs, options.seconds / 4)
+                for name, port in ports.items():
+                    await asyncio.sleep(0.1)  # ONNX Runtime's threads spin for a while.
+                    alone[name] += load(port, exchanges[:1], options.seconds / 4)[1]
+                    crowded[name].append(load(port, exchanges, options.seconds))
+        print(f"{sample.model.stem}, batch {sample.batch}, on {engine.device.name}")
+    print(f"{'':44}{'1 client':>10}{f'{options.clients} clients':>14}{'range':>18}{'p99':>10}")
+    rates = {}
+    for name, turns in crowded.items():
+        each = sorted(rate for rate, _ in turns)
+        rates[name] = statistics.median(each)
+        p99 = statistics.quantiles([t for _, times in turns for t in times], n=100)[-1]
+        print(
+            f"{name:44}{statistics.median(alone[name]) * 1e3:7.3f} ms{rates[name]:12,.0f}/s"
+            f"{f'{each[0]:,.0f} to {each[-1]:,.0f}':>18}{p99 * 1e3:7.1f} ms"
+        )
+    base = statistics.median(direct)
+    added = statistics.median(alone[_OWN]) - base
+    print(f"HTTP adds {added * 1e3:.3f} ms to the {base * 1e3:.3f} ms of engine.run.")
+    if (own := rates.pop(_OWN)) and rates:
+        print(f"clsched has {own / max(rates.values()):.2f} times the best peer's rate.")
+
+
+def _exchanges(sample: samples.Sample, count: int) -> list[Exchange]:
+    """Each client has other values, so that a mixed-up answer shows."""
+    session, exchanges = samples.onnxruntime_session(sample.model, threads=1), []
+    for number in range(count):
+        inputs = {
+            name: array * array.dtype.type(1 + number / count) if array.dtype.kind == "f" else array
+            for name, array in sample.inputs().items()
+        }
+        exchanges.append(Exchange.of(sample.model.stem, inputs, session.run(None, inputs)))
+    return exchanges
+
+
+async def _direct(engine: clsched.Engine, inputs: samples.Arrays, seconds: float) -> list[float]:
+    latencies, end = [], time.perf_counter() + seconds
+    while (start := time.perf_counter()) < end:
+        await engine.run(inputs)
+        latencies.append(time.perf_counter() - start)
+    return latencies
+
+
+@contextlib.contextmanager
+def _servers(model: Path, options: argparse.Namespace) -> Iterator[dict[str, int]]:
+    """Their ports, by name."""
+    own = ["clsched", "serve", model, *["--portable"] * options.portable]
+    commands = {_OWN: [own + (["--device", options.device] if options.device else [])]}
+    cores = samples.cores()
+    layouts = [] if options.no_peer else dict.fromkeys([(1, 1), (1, cores), (cores, 1)])
+    for workers, threads in layouts:
+        for pooled in (False, True) if threads == 1 else (False,):
+            name = (
+                f"FastAPI: {workers} x {threads} threads, {'pooled' if pooled else 'on the loop'}"
+            )
+            peer = ["benchmarks.http_peer", model, "--threads", threads, *["--pooled"] * pooled]
+            commands[name] = [peer] * workers
+    with contextlib.ExitStack() as stack:
+        ports = {}
+        for name, workers in commands.items():
+            with socket.create_server(("127.0.0.1", 0)) as probe:
+                ports[name] = probe.getsockname()[1]
+            for arguments in workers:
+                stack.enter_context(_started([*arguments, "--port", ports[name]]))
+        yield ports
+
+
+@contextlib.contextmanager
+def _started(arguments: Sequence[object]) -> Iterator[None]:
+    command, lines = [sys.executable, "-m", *map(str, arguments)], []
+    with subprocess.Popen(
+        command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+    ) as child:
+        try:
+            for line in child.stdout:
+                if "listening" in line:
+                    break
+                lines.append(line)
+            else:
+                raise SystemExit("".join(lines))
+            yield
+        finally:
+            child.kill()
+
+
+if __name__ == "__main__":
+    main()
