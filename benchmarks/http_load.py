@@ -74,7 +74,7 @@ class _Client:
 
 
 def load(port: int, exchanges: Sequence[Exchange], seconds: float) -> tuple[float, list[float]]:
-    """Requests a second, and their latencies, with a client for each exchange. Checks all answers."""
+    """The rate and latencies, with a client for each exchange. Checks every answer."""
     with contextlib.ExitStack() as stack:
         poller, clients, latencies = select.poll(), {}, []
         for exchange in exchanges:

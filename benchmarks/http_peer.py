@@ -4,7 +4,6 @@ It has uvloop and httptools, and no validation, log, metrics or middleware of it
 """
 
 import argparse
-import gc
 import socket
 from pathlib import Path
 
@@ -16,6 +15,7 @@ from fastapi.concurrency import run_in_threadpool
 from tritonclient.utils import np_to_triton_dtype, triton_to_np_dtype
 
 from benchmarks.samples import onnxruntime_session
+from clsched.serve.process import relax_collector
 
 
 def application(model: Path, threads: int, pooled: bool) -> FastAPI:
@@ -64,7 +64,7 @@ def main() -> None:
     config = uvicorn.Config(
         app, log_level="warning", access_log=False, proxy_headers=False, server_header=False
     )
-    gc.freeze()
+    relax_collector()
     print("listening", flush=True)
     uvicorn.Server(config).run([listener])
 

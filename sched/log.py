@@ -1,5 +1,6 @@
 """Logging, which is silent until the application configures structlog."""
 
+import functools
 import sys
 from typing import Literal
 
@@ -15,4 +16,10 @@ def enabled() -> bool:
 
 def log(level: Literal["debug", "info", "warning", "error"], event: str, **fields: object) -> None:
     if enabled():
-        getattr(sys.modules["structlog"].get_logger("clsched"), level)(event, **fields)
+        getattr(_logger(), level)(event, **fields)
+
+
+@functools.cache
+def _logger() -> object:
+    """A proxy, which follows structlog's configuration. Making one takes microseconds."""
+    return sys.modules["structlog"].get_logger("clsched")

@@ -16,7 +16,7 @@ PAUSE_SECONDS = 30.0
 """The longest silence within a body."""
 BODIES_HELD = 16
 """All unanswered requests together may hold as much as this many of the largest bodies."""
-_ROUND_SECONDS = 0.01
+_ROUND_SECONDS = 0.02
 _PIECE = 1 << 20
 _GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
 
@@ -25,7 +25,7 @@ class Calls:
     """The unanswered requests.
 
     A timer and a listening task for each would cost as much as all else that a small request
-    needs. So one timer does the rounds, and only requests that are still there get a listener.
+    needs. So one timer does the rounds, and only requests that outlast one get a listener.
     """
 
     def __init__(self, max_body: int) -> None:
@@ -55,15 +55,14 @@ class Calls:
 class Call:
     """Within `with Call(...)`, a client that stalls or leaves raises `Refused`."""
 
-    __slots__ = ("_calls", "_cause", "_heard", "_held", "_limit", "_listener", "_receive", "_task")
-
     def __init__(self, calls: Calls, receive: Receive, limit: int | None = None) -> None:
         self._calls = calls
         self._limit = limit or calls.max_body
         self._receive = receive
         self._held = 0
-        self._heard: float | None = time.monotonic()
-        """When the last part of the body came. None once it is complete."""
+        self._reading = True
+        self._heard = time.monotonic()
+        """When the last part of the body came."""
         self._listener: asyncio.Task[None] | None = None
         self._cause: Refused | None = None
         task = asyncio.current_task()
@@ -107,14 +106,15 @@ class Call:
                 body += part
         if inflater and not inflater.eof:
             raise Refused(400, "the compressed body is cut short")
-        self._heard = None
+        self._reading = False
         return body
 
     def visit(self, now: float) -> None:
-        if self._heard is None:
-            self._listener = self._listener or asyncio.create_task(self._listen())
-        elif now - self._heard > PAUSE_SECONDS:
+        silence = now - self._heard
+        if self._reading and silence > PAUSE_SECONDS:
             self.interrupt(Refused(408, f"the body paused for more than {PAUSE_SECONDS:g} s"))
+        elif not self._reading and not self._listener and silence > _ROUND_SECONDS:
+            self._listener = asyncio.create_task(self._listen())
 
     async def _listen(self) -> None:
         if (await self._receive())["type"] == "http.disconnect":

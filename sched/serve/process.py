@@ -68,7 +68,7 @@ def serve_until_stopped(server: Server, host: str, port: int, drain: int, *, tok
             # After draining, uvicorn raises the signal again, for the handler that it found.
             for number in (signal.SIGINT, signal.SIGTERM):
                 signal.signal(number, lambda *_: setattr(web, "should_exit", True))
-            gc.freeze()  # Full collections would stall requests, to look through the models.
+            relax_collector()
             listener.listen(config.backlog)
             shown = f"[{address}]" if ":" in address else address
             log("info", "listening", url=f"http://{shown}:{port}")
@@ -80,6 +80,12 @@ def serve_until_stopped(server: Server, host: str, port: int, drain: int, *, tok
         asyncio.Runner(loop_factory=config.get_loop_factory()) as runner,
     ):
         runner.run(main(listener))
+
+
+def relax_collector() -> None:
+    """By default it looks through the models again and again, and through each waiting request."""
+    gc.freeze()
+    gc.set_threshold(20_000)
 
 
 def _bound(host: str, port: int) -> socket.socket:
