@@ -88,7 +88,7 @@ def answer(connection):
         response = connection.getresponse()
         body = response.read()
     is_json = response.getheader("content-type") == "application/json"
-    return response.status, json.loads(body) if is_json else body
+    return response.status, json.loads(body) if is_json and body else body
 
 
 @contextlib.contextmanager
@@ -133,3 +133,38 @@ def process(*arguments, env=None):
             yield Client(int(url.rpartition(":")[2])), child, event
         finally:
             child.kill()
+
+
+def save_counter(path):
+    """Adds 1 to x, `trips` times. With enough of them it runs until it is cancelled."""
+    value = helper.make_tensor_value_info
+    body = helper.make_graph(
+        [helper.make_node("Add", ["a", "one"], ["b"]), helper.make_node("Identity", ["c"], ["d"])],
+        "body",
+        [value("i", 7, []), value("c", 9, []), value("a", 1, [2, 3])],
+        [value("d", 9, []), value("b", 1, [2, 3])],
+    )
+    node = helper.make_node("Loop", ["trips", "", "x"], ["y"], body=body)
+    inputs = {"x": X, "trips": np.array(1)}
+    return save(path, onnx_model(node, inputs, constants={"one": np.float32(1)}))
+
+
+def counting(trips=10**12, **fields):
+    request = request_for(**fields)
+    request["inputs"].append({"name": "trips", "shape": [], "datatype": "INT64", "data": [trips]})
+    return request
+
+
+def begin(client, model, size=None):
+    """A request whose body the server is waiting for, and a function that ends it."""
+    body = json.dumps(request_for()).encode().ljust(size or 0)
+    headers = {"Content-Length": len(body), "Expect": "100-continue"}
+    connection = client.send(f"/v2/models/{model}/infer", None, headers, "POST")
+    assert connection.sock.recv(100) == b"HTTP/1.1 100 Continue\r\n\r\n"
+    connection.send(body[:-1])
+
+    def finish():
+        connection.send(body[-1:])
+        return answer(connection)
+
+    return connection, finish

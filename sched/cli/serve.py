@@ -77,5 +77,5 @@ def serve(
         )
     except ValueError as error:
         raise options.Refusal(str(error)) from None
-    process.configure_logs(log_level)
-    process.serve_until_stopped(server, host, port, drain, token=token is not None)
+    with process.logs(log_level):
+        process.serve_until_stopped(server, host, port, drain, token=token is not None)

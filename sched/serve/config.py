@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -33,6 +34,8 @@ _SCHEMA = {
     "Empty": {},
 }
 """The part of Triton's ModelConfig that is read. The text format needs no field numbers."""
+_BEFORE_LIST = re.compile(r"""\b(?=(?:\s|#.*\n)*\[)|(#.*|"(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*')""")
+"""The end of a name that a list follows with no colon, or else a comment or a string."""
 
 
 class Reshape(NamedTuple):
@@ -77,7 +80,8 @@ def read_config(folder: Path) -> Config:
     if not path.exists():
         return Config()
     try:
-        text = path.read_text("utf-8-sig")
+        # The colon is optional, but protobuf can skip an unknown list only after one.
+        text = _BEFORE_LIST.sub(lambda match: match[1] or ":", path.read_text("utf-8-sig"))
         config = text_format.Parse(text, _message_class()(), allow_unknown_field=True)
         policy, batch = config.version_policy, (-1,) * (config.max_batch_size > 0)
         return Config(

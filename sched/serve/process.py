@@ -1,11 +1,13 @@
 """A process that does nothing but serve: its socket, its logs and its signals."""
 
 import asyncio
+import contextlib
 import gc
 import logging
 import signal
 import socket
 import sys
+from collections.abc import Iterator
 from typing import Any
 
 import structlog
@@ -21,7 +23,8 @@ _KEEP_ALIVE_SECONDS = 75
 """Longer than load balancers keep theirs, or they would send on connections that just closed."""
 
 
-def configure_logs(level: str) -> None:
+@contextlib.contextmanager
+def logs(level: str) -> Iterator[None]:
     """One line an event on stderr: for reading at a terminal, and otherwise JSON."""
     processors = structlog.processors
     stamps: list[Any] = [processors.add_log_level, processors.TimeStamper("iso")]
@@ -42,6 +45,10 @@ def configure_logs(level: str) -> None:
         formatter(None, [formatter.remove_processors_meta, *renderers], foreign_pre_chain=stamps)
     )
     logging.basicConfig(handlers=[handler], level=logging.WARNING)
+    try:
+        yield
+    finally:
+        structlog.reset_defaults()  # So that an error's message is the last line.
 
 
 def serve_until_stopped(server: Server, host: str, port: int, drain: int, *, token: bool) -> None:
