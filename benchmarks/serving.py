@@ -29,7 +29,7 @@ from benchmarks.peers.own import request_times
 from benchmarks.peers.threaded import THREADS, ThreadedTorch
 from benchmarks.report import print_table
 from benchmarks.samples import Sample, add_arguments, make_samples, relative_error
-from clsched.queues.copies import copy_all
+from clsched.queues.copies import Copier
 
 PARTS = ("clients", "stream", "priority", "overhead")
 _SETTLING = 0.3
@@ -149,10 +149,10 @@ def copy_seconds(
     sent, received = pinned(inputs), pinned(outputs)
     buffer = device.buffer(max(array.nbytes for array in (*inputs, *outputs)))
     stages: dict[str, Callable[[], object]] = {
-        "staging": lambda: copy_all([*zip(sent, inputs, strict=True)], device.workers),
+        "staging": lambda: device.part(Copier).copy([*zip(sent, inputs, strict=True)]),
         "upload": lambda: [cl.enqueue_copy(device.queue, buffer, array) for array in sent],
         "download": lambda: [cl.enqueue_copy(device.queue, array, buffer) for array in received],
-        "copy out": lambda: copy_all([(np.empty_like(a), a) for a in received], device.workers),
+        "copy out": lambda: device.part(Copier).copy([(np.empty_like(a), a) for a in received]),
     }
     return {name: statistics.median(timed(stage, 0.05)) for name, stage in stages.items()}
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -242,11 +242,11 @@ class View:
                 covered = 1
         return None if runs else evolve(self, shape=shape, strides=tuple(reversed(strides)))
 
-    def of(self, elements: Array, sizes: Sizes) -> Array:
-        """This region of the storage's elements, given as a contiguous host array."""
-        shape = tuple(map(sizes, self.shape))
+    def picker(self, sizes: Sizes) -> Callable[[Array], Array]:
+        """Takes this region from the storage's elements, given as a contiguous host array."""
+        shape, dtype = tuple(map(sizes, self.shape)), self.dtype
         if 0 in shape:
-            return np.empty(shape, self.dtype)
-        width = self.dtype.itemsize
-        strides = tuple(sizes(stride) * width for stride in self.strides)
-        return np.ndarray(shape, self.dtype, elements, sizes(self.offset) * width, strides)
+            return lambda _: np.empty(shape, dtype)
+        strides = tuple(sizes(stride) * dtype.itemsize for stride in self.strides)
+        offset = sizes(self.offset) * dtype.itemsize
+        return lambda elements: np.ndarray(shape, dtype, elements, offset, strides)

@@ -47,7 +47,7 @@ def test_chains_of_changes_match_numpy(rng):
         view, array = View.fresh(INT32, shape), elements.reshape(shape)
         for _ in range(4):
             view, array = changed(rng, view, array)
-            np.testing.assert_array_equal(view.of(elements, traced), array, strict=True)
+            np.testing.assert_array_equal(view.picker(traced)(elements), array, strict=True)
             assert view.is_dense() == array.flags.c_contiguous
 
 
@@ -60,7 +60,7 @@ def test_a_view_of_varying_extents_holds_for_other_sizes():
     view = view.reshaped((batch, 4, width * 2)).sliced(2, width * 2 - 1, width, -2)
     elements = np.arange(4 * 2 * 7 * 4, dtype=INT32)
     expected = elements.reshape(4, 14, 4).transpose(0, 2, 1)[:, :, ::-2]
-    np.testing.assert_array_equal(view.of(elements, scope.bind([4, 7])), expected)
+    np.testing.assert_array_equal(view.picker(scope.bind([4, 7]))(elements), expected)
 
 
 def test_views_coincide_whatever_the_strides_of_unit_axes():

@@ -32,7 +32,7 @@ _POLL_SECONDS = {"gpu": 3e-3, "cpu": 0.25e-3}
 
 On a CPU, polling takes a core from the kernels.
 """
-_SPIN_SECONDS, _URGENT_SPIN_SECONDS = 50e-6, 600e-6
+_SPIN_SECONDS, _URGENT_SPIN_SECONDS = 300e-6, 600e-6
 """How long polling keeps the event loop from other tasks."""
 _CONTEST_SECONDS = 1.0
 """How long lower priorities keep to short slices after a more urgent request."""
@@ -88,24 +88,6 @@ class Dispatcher:
         with self._lock:
             tenants = self._tenants() - {tenant}
             return sum(len(other.waiting) + other.running for other in tenants)
-
-    async def run_together(self, requests: Sequence[Request]) -> None:
-        """Run requests that have no user's host step. The first to fail cancels the rest."""
-        loop = current_loop()
-        try:
-            for request in requests:
-                if flight := self._submit(request, loop):
-                    self._hand_over([flight])
-            for request in requests:
-                await request.wait()
-        finally:
-            for request in requests:
-                if not request.done:
-                    self._cancel(request)
-
-    @property
-    def is_idle(self) -> bool:
-        return not self._flights
 
     def close(self, tenant: Tenant, refusal: Error) -> Outcome[None]:
         """Fail a tenant's requests. The outcome says when the device is done with them."""

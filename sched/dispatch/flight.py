@@ -11,7 +11,7 @@ from clsched.device import Device
 from clsched.dispatch.tenant import Request
 from clsched.outcome import wake
 from clsched.queues import Binding, Chore, Replay
-from clsched.queues.copies import copy_all
+from clsched.queues.copies import Copier
 from clsched.queues.lanes import Lane
 from clsched.queues.slot import Slot
 from clsched.tensor import Array
@@ -65,16 +65,16 @@ class Flight:
                 results[0][name] = self._kept[name]
                 continue
             whole = replay.contents(view.storage).reshape(self.binding.output_shapes[name])
-            if (targets := requests[0].targets) is not None:
-                copies += [(targets[name], whole)] if name in targets else []
-                continue
             if len(requests) == 1 and replay.is_fresh(view.storage):
                 results[0][name] = whole
-                continue
-            for result, part in zip(results, self._parts(name, whole), strict=True):
-                result[name] = target = np.empty(part.shape, part.dtype)
-                copies.append((target, part))
-        copy_all(copies, device.workers)
+            elif len(requests) == 1 and self.binding.light:
+                results[0][name] = whole.copy()
+            else:
+                for result, part in zip(results, self._parts(name, whole), strict=True):
+                    result[name] = target = np.empty(part.shape, part.dtype)
+                    copies.append((target, part))
+        if copies:
+            device.part(Copier).copy(copies)
         return results
 
     def abandon(self) -> None:

@@ -44,7 +44,6 @@ class Request(Outcome[dict[str, Any]]):
         "priority",
         "rows",
         "spans",
-        "targets",
         "tenant",
     )
 
@@ -65,8 +64,6 @@ class Request(Outcome[dict[str, Any]]):
         self.chores: list[Chore] = []
         self.spans: list[Span] | None = None
         """Set this to a list to have the request's steps timed."""
-        self.targets: dict[str, Any] | None = None
-        """For a part of a request: the arrays that its outputs go into."""
 
 
 class Tenant:

@@ -73,10 +73,7 @@ class Model:
             found = runner.plans.find(case) or await runner.bind(case)
             if isinstance(found, Binding):
                 request = runner.request(case, found, arrays, priority)
-                if found.light:
-                    outputs = await runner.dispatcher.run(request)
-                else:
-                    outputs = await runner.run_large(case, request)
+                outputs = await runner.dispatcher.run(request)
             else:
                 outputs = await runner.execute(case, arrays, partial(runner.submit, priority, None))
             ending = "completed"

@@ -13,7 +13,6 @@ from clsched.compiler.split import Split
 from clsched.device import Device
 from clsched.dispatch import Dispatcher, Request, Tenant
 from clsched.engine.batching import Batcher
-from clsched.engine.parts import Divider
 from clsched.engine.plans import Case, Plans, shapes_of
 from clsched.errors import ModelError
 from clsched.graph import Graph, Undecided
@@ -33,7 +32,6 @@ class Runner:
     def __init__(self, plans: Plans, batcher: Batcher, store: Store | None) -> None:
         self.plans = plans
         self.batcher = batcher
-        self.divider = Divider(batcher)
         self.store = store
         self.device = plans.device
         self.dispatcher = self.device.part(Dispatcher)
@@ -51,15 +49,6 @@ class Runner:
         if not (case.device_inputs or case.device_outputs):
             self.batcher.seat(request, case.shapes)
         return request
-
-    async def run_large(self, case: Case, request: Request) -> dict[str, Any]:
-        """In parts, unless there is other work for its transfers to overlap."""
-        if self.load == 1 and self.dispatcher.is_idle:
-            parts, outputs = self.divider.divided(request, case) or ((), {})
-            if parts:
-                await self.dispatcher.run_together(parts)
-                return outputs
-        return await self.dispatcher.run(request)
 
     async def submit(
         self,

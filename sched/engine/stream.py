@@ -29,7 +29,7 @@ from clsched.engine.model import Model
 from clsched.errors import EngineClosed
 from clsched.outcome import offload
 from clsched.queues import LARGE_BYTES
-from clsched.queues.copies import Pinned, copy_all
+from clsched.queues.copies import Copier, Pinned
 from clsched.tensor import Array, TensorSpec
 
 Inputs: TypeAlias = Mapping[str, Any]
@@ -166,7 +166,7 @@ class Results:
             block = np.empty(array.nbytes, np.uint8) if shared else device.pinned(array.nbytes)
         item.blocks.append(block)
         target = block[: array.nbytes].view(array.dtype).reshape(array.shape)
-        copy_all([(target, array)], device.workers)
+        device.part(Copier).copy([(target, array)])
         return target.view(Pinned)
 
     def _block(self, nbytes: int) -> Array | None:

@@ -57,17 +57,15 @@ async def warm_up(
 
 
 def _batches(runner: Runner, case: Case, alone: Binding) -> list[Case]:
-    """Those that it can be divided or joined into."""
-    parts = runner.divider.prepare(case, alone)
     try:
         merger, rows = runner.batcher.merger(case.shapes, alone), case.shapes[0][0]
         merger.require(rows)
     except Unproven:
-        return parts
+        return []
     for size in merger.classes():
         if 2 * rows <= size <= merger.most:
             merger.prepare(size)
-    return [*parts, *(merger.case(size) for size in merger.classes() if size >= 2 * rows)]
+    return [merger.case(size) for size in merger.classes() if size >= 2 * rows]
 
 
 def _repeated(inputs: Mapping[str, Array], case: Case) -> dict[str, Array]:

@@ -1,5 +1,8 @@
-"""Large copies on the host, in pieces for several threads."""
+"""Large copies on the host, shared out among threads."""
 
+import contextlib
+import itertools
+import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -8,13 +11,15 @@ import numpy as np
 
 from clsched.device import Device
 from clsched.device.workers import CORES, Workers
-from clsched.queues.script import LARGE_BYTES
 from clsched.tensor import Array
 
-_THREADS = min(8, CORES)
-"""More would add no memory bandwidth."""
-_PIECE_BYTES = 640 << 10
-_ROUND_PIECES = 8
+_THREADS = min(6, CORES)
+"""More would add no memory bandwidth, and each piece costs a turn at the GIL."""
+_PIECE_BYTES = 1 << 20
+_SHARED_BYTES = 1 << 20
+"""Less is copied sooner than a thread wakes."""
+_HELD_BYTES = 64 << 10
+"""Less is copied sooner than the GIL comes back from a busy event loop."""
 
 
 class Pinned(np.ndarray[Any, Any]):
@@ -26,47 +31,71 @@ def raw(array: Array) -> Array:
     return array.reshape(-1).view(np.uint8)
 
 
-class Stager:
-    """One for each device. Inputs take turns, so that the first reaches the device soonest."""
+class _Crew(Workers):
+    """Each keeps to its own cores. Linux tends to wake brief jobs on the core that woke them."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._numbers = itertools.count()
+        self._placed = threading.local()
+
+    def start(self, job: Callable[[], object]) -> None:
+        def placed() -> None:
+            if not vars(self._placed):
+                self._placed.number = next(self._numbers) % (_THREADS - 1)
+                with contextlib.suppress(AttributeError, OSError):  # Only Linux has it.
+                    cores = sorted(os.sched_getaffinity(os.getpid()))
+                    os.sched_setaffinity(0, cores[self._placed.number :: _THREADS - 1])
+            job()
+
+        super().start(placed)
+
+
+class Copier:
+    """One for each device. Its methods block."""
 
     def __init__(self, device: Device) -> None:
-        self._workers = device.workers
-        self._turn = threading.Lock()
+        self._crew = _Crew()
 
     def stage(
         self, parts: Sequence[Array], staging: Array, send: Callable[[int, int], None]
     ) -> None:
         """Lay the parts end to end. `send(start, stop)` is told which bytes are ready."""
-        pairs, offset = [], 0
+        pieces, offset = list[tuple[Array, Array]](), 0
+        total = sum(part.nbytes for part in parts)
         for part in parts:
-            pairs += _pieces(staging[offset : offset + part.nbytes], raw(part))
+            pieces += _pieces(staging[offset : offset + part.nbytes], raw(part), total)
             offset += part.nbytes
-        sent = 0
-        with self._turn:
-            for first in range(0, len(pairs), _ROUND_PIECES):
-                pieces = pairs[first : first + _ROUND_PIECES]
-                self._workers.map(_copy, pieces, _THREADS)
-                start, sent = sent, sent + sum(target.size for target, _ in pieces)
-                send(start, sent)
+        edges = [0, *itertools.accumulate(target.size for target, _ in pieces)]
+        # Sending a piece at a time would cost more than it overlaps.
+        waves = [range(n, min(n + _THREADS, len(pieces))) for n in range(0, len(pieces), _THREADS)]
+        ended = [itertools.count(1) for _ in waves]
 
+        def stage(index: int) -> None:
+            _copy(pieces[index])
+            if next(ended[index // _THREADS]) == len(wave := waves[index // _THREADS]):
+                send(edges[wave.start], edges[wave.stop])
 
-def copy_all(pairs: Sequence[tuple[Array, Array]], workers: Workers) -> None:
-    """Fill each target from its source. Blocks."""
-    total = sum(target.nbytes for target, _ in pairs)
-    if total < LARGE_BYTES // 2:
+        self._crew.map(stage, range(len(pieces)), _THREADS)
+
+    def copy(self, pairs: Sequence[tuple[Array, Array]]) -> None:
+        """Fill each contiguous target from its source."""
+        total = sum(target.nbytes for target, _ in pairs)
+        pieces: list[tuple[Array, Array]] = []
         for target, source in pairs:
-            target[...] = source
-        return
-    jobs: list[tuple[Array, Array]] = []
-    for target, source in pairs:
-        flat = source.flags.c_contiguous and target.flags.c_contiguous
-        jobs += _pieces(raw(target), raw(source)) if flat else [(target, source)]
-    workers.map(_copy, jobs, min(_THREADS, 2 * total // _PIECE_BYTES))
+            if not source.flags.c_contiguous:
+                pieces.append((target, source))
+            elif target.nbytes < _HELD_BYTES:
+                raw(target).data[:] = raw(source).data
+            else:
+                pieces += _pieces(raw(target), raw(source), total)
+        self._crew.map(_copy, pieces, _THREADS if total >= _SHARED_BYTES else 1)
 
 
-def _pieces(target: Array, source: Array) -> Iterator[tuple[Array, Array]]:
-    """Of about equal size, and whole cache lines."""
-    count = max(1, -(-source.size // _PIECE_BYTES))
+def _pieces(target: Array, source: Array, total: int) -> Iterator[tuple[Array, Array]]:
+    """Of equal size, such that `total` bytes make whole waves of one for each thread."""
+    waves = max(1, round(total / (_THREADS * _PIECE_BYTES)))
+    count = max(1, round(source.size * waves * _THREADS / max(total, 1)))
     step = 64 * max(1, -(-source.size // (64 * count)))
     return ((target[at : at + step], source[at : at + step]) for at in range(0, source.size, step))
 

@@ -19,14 +19,12 @@ from attrs import frozen
 from clsched.device import api
 from clsched.errors import Error, InputError, ModelError
 from clsched.plan import FAULT_WORDS, HOST, HostCall, Upload
-from clsched.queues.copies import Pinned, Stager
+from clsched.queues.copies import Copier, Pinned
 from clsched.queues.lanes import Lane
 from clsched.queues.script import Binding, Segment
 from clsched.queues.slot import Slot
 from clsched.tensor import Array, Storage
 
-_INLINE_WORK = 20_000
-"""Host steps of up to this many elements take less time than handing them to a thread."""
 _SLICE_STEPS = 512
 """Enqueueing more at once would hold up an event loop."""
 
@@ -91,12 +89,13 @@ class Replay:
             api.check(status, "waiting for an input's events")
 
     def advance(self, seconds: float = math.inf) -> None:
-        """Enqueue whatever is ready, up to about so much device time. Never blocks."""
-        elapsed, steps = self.script.elapsed, _SLICE_STEPS
+        """Enqueue whatever is ready, up to about so much device time. It waits for no step."""
+        elapsed, calls, steps = self.script.elapsed, self.binding.calls, _SLICE_STEPS
         while True:
             left: list[Segment] = []
-            small: list[Segment] = []
-            last = None
+            own: list[Segment] = []
+            uploads: list[Segment] = []
+            last, launched = None, False
             for segment in self._pending:
                 gates, start, stop, bit = segment
                 if gates & ~self._ended or steps <= 0:
@@ -109,23 +108,32 @@ class Replay:
                             left.append(Segment(gates, end, stop, 0))
                         stop = end
                     self._enqueue(start, stop)
+                    launched |= elapsed[stop] > elapsed[start]
                     seconds -= elapsed[stop] - elapsed[start]
                     steps -= stop - start
                     last = stop - 1
-                elif self._is_small(start):
-                    small.append(segment)
+                elif start not in calls:
+                    uploads.append(segment)
+                elif calls[start].brief:
+                    own.append(segment)
                 else:
                     self._start_task(segment)
             self._pending = left
-            if left and last is not None:
+            if len(uploads) == 1 and not (own or self._running):
+                own = uploads  # With nothing else to do meanwhile, a thread would only delay it.
+            else:
+                for segment in uploads:
+                    self._start_task(segment)
+            if left and last is not None and (launched or steps <= 0 or not own):
                 if steps <= 0:
                     self._mark(last)
                 for queue in self.slot.queues.values():
                     api.check(api.quick.clFlush(queue), "flushing a queue")
-            for segment in small:
-                self._accept(segment, self._call(segment.start))
+            for segment in own:
+                work = self._call if segment.start in calls else self._upload
+                self._accept(segment, work(segment.start))
                 steps -= _SLICE_STEPS // 32
-            if steps <= 0 or not small:
+            if steps <= 0 or not own:
                 break
         self.enqueued = not self._pending and not self._running
         self.blocked = not self.enqueued and (steps > 0 or not self._pending)
@@ -157,7 +165,8 @@ class Replay:
         """Raises `DeviceError` if a command failed, and `InputError` if a kernel's check did."""
         # A thread that waits is one of the workers of Intel's CPU runtime, but only if no marker
         # holds the awaited command back.
-        self.pace(0)
+        if self._markers:
+            self.pace(0)
         events = self.slot.events
         api.wait([events[n] for n in self.script.tails], api.quick if ended else api.blocking)
         plan = self.script.plan
@@ -215,13 +224,6 @@ class Replay:
         api.check(status, "ending a slice")
         self._markers.append(marker)
 
-    def _is_small(self, index: int) -> bool:
-        step = self.script.plan.steps[index]
-        if not isinstance(step.action, HostCall) or step.action.work is None:
-            return False
-        small = self.binding.sizes(step.action.work) <= _INLINE_WORK
-        return small and not (step.waits and self.slot.device_waits(step))
-
     def _start_task(self, task: Segment) -> None:
         step = self.script.plan.steps[task.start]
         self._running += 1
@@ -254,64 +256,58 @@ class Replay:
         self._accept(task, results)
 
     def _accept(self, task: Segment, results: Sequence[Array] | None) -> None:
-        action = self.script.plan.steps[task.start].action
-        if isinstance(action, HostCall) and results is not None:
-            for view, result in zip(action.writes, results, strict=True):
-                self.slot.host[view.storage] = (result,)
+        if results is not None:
+            writes = self.binding.calls[task.start].writes
+            for (storage, _), result in zip(writes, results, strict=True):
+                self.slot.host[storage] = (result,)
         self._ended |= task.bit
 
     def _operands(self, index: int) -> list[Array]:
-        step = self.script.plan.steps[index]
-        assert isinstance(step.action, HostCall)
-        if step.waits:
-            api.wait([self.slot.events[n] for n in self.slot.device_waits(step)])
-        sizes = self.binding.sizes
-        return [view.of(self.contents(view.storage), sizes) for view in step.action.reads]
+        call = self.binding.calls[index]
+        if call.device_waits:
+            api.wait([self.slot.events[n] for n in call.device_waits])
+        return [pick(self.contents(storage)) for storage, pick in call.reads]
 
     def _copied_operands(self, index: int) -> list[Array]:
         return [array.copy() for array in self._operands(index)]
 
     def _call(self, index: int) -> Sequence[Array]:
         """Run one of the compiler's own host steps."""
-        action, operands = self.script.plan.steps[index].action, self._operands(index)
-        assert isinstance(action, HostCall)
-        began = time.perf_counter()
+        operands, began = self._operands(index), time.perf_counter()
         try:
-            results: object = action.function(self.binding.sizes, *operands)
+            results = self.binding.calls[index].function(*operands)
         except Exception as error:
             results = error
         return self._results(index, results, began, copy=None)
 
     def _delegate(self, task: Segment, operands: Sequence[Array]) -> None:
-        action, began = self.script.plan.steps[task.start].action, time.perf_counter()
-        assert isinstance(action, HostCall)
+        began = time.perf_counter()
 
         def end(results: object) -> None:
             self.chores -= 1
             self._end(task, self._results(task.start, results, began, copy=True))
 
         self.chores += 1
-        call = partial(action.function, self.binding.sizes, *operands)
+        call = partial(self.binding.calls[task.start].function, *operands)
         self._ask(Chore(call, lambda results: self._inbox.put(partial(end, results))))
 
     def _results(self, index: int, results: Any, began: float, copy: bool | None) -> list[Array]:
         """What a host step returned, as whole storages. Raises what it raised."""
-        step = self.script.plan.steps[index]
-        assert isinstance(step.action, HostCall)
+        label = self.script.plan.steps[index].label
         self.host_times[index] = began, time.perf_counter()
         if isinstance(results, Error):
-            named = repr(step.label) in str(results)
-            raise results if named else type(results)(f"node {step.label!r}: {results}")
+            named = repr(label) in str(results)
+            raise results if named else type(results)(f"node {label!r}: {results}")
         try:
             if isinstance(results, Exception):
                 raise results
-            arrays = []
-            for view, result in zip(step.action.writes, results, strict=True):
-                arrays.append(array := np.array(result, view.dtype, order="C", copy=copy))
-                if array.size != (size := self.binding.sizes(view.storage.size)):
+            arrays, writes = [], self.binding.calls[index].writes
+            for (storage, size), result in zip(writes, results, strict=True):
+                arrays.append(array := np.array(result, storage.dtype, order="C", copy=copy))
+                if array.size != size:
                     raise ValueError(f"a result has {array.size} elements instead of {size}")
         except Exception as error:
-            raise ModelError(f"node {step.label!r}: its host step failed: {error!r}") from error
+            raise ModelError(f"node {label!r}: its host step failed: {error!r}") from error
         return arrays
 
     def _upload(self, index: int) -> None:
@@ -336,7 +332,7 @@ class Replay:
                 send(part.ctypes.data - start, start, start + part.nbytes)
                 start += part.nbytes
         else:
-            self.lane.device.part(Stager).stage(parts, staging, partial(send, staging.ctypes.data))
+            self.lane.device.part(Copier).stage(parts, staging, partial(send, staging.ctypes.data))
         self.host_times[index] = began, time.perf_counter()
         if step.flush or self.lane.profiled:
             self.enqueue_times[index] = time.perf_counter()

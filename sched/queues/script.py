@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Collection, Iterable, Iterator, Mapping
-from typing import NamedTuple
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from functools import partial
+from typing import Any, NamedTuple
 
 from attrs import frozen
 
@@ -14,10 +15,11 @@ from clsched.errors import DeviceError, InputError
 from clsched.extent import Extent, Sizes, Sym, typical
 from clsched.kernel import DeviceInfo, Launch
 from clsched.plan import HOST, Download, HostCall, Plan, Upload
-from clsched.tensor import MAX_ELEMENTS, Kind, Storage
+from clsched.tensor import MAX_ELEMENTS, Array, Kind, Storage
 
 LARGE_BYTES = 2 << 20
 """Copies from this size on are shared out among threads, and never made on an event loop."""
+_BRIEF_WORK = 20_000
 
 
 class Segment(NamedTuple):
@@ -49,8 +51,8 @@ class Script:
         self.awaited = [index for index, step in enumerate(steps) if step.flush]
         self.segments = _segments(plan)
         self.launches = [step.action for step in steps if isinstance(step.action, Launch)]
-        calls = [step.action for step in steps if isinstance(step.action, HostCall)]
-        self.calls_user = any(call.work is None for call in calls)
+        self.calls = {n: s.action for n, s in enumerate(steps) if isinstance(s.action, HostCall)}
+        self.calls_user = any(call.work is None for call in self.calls.values())
         costs = (s.action.seconds(info) if isinstance(s.action, Launch) else 0.0 for s in steps)
         self.elapsed = [0.0, *itertools.accumulate(costs)]
         """The estimated device time before each step, and at the end."""
@@ -102,8 +104,32 @@ class Script:
             tuple(max(sizes(storage.nbytes) for storage in turns) for turns in plan.buffers),
             transfers,
             {name: tuple(map(sizes, view.shape)) for name, view in plan.outputs.items()},
+            {index: self._bound_call(index, call, sizes) for index, call in self.calls.items()},
             light=sum(transfers) < LARGE_BYTES,
         )
+
+    def _bound_call(self, index: int, call: HostCall, sizes: Sizes) -> BoundCall:
+        steps = self.plan.steps
+        waits = [n for n in steps[index].waits if steps[n].queue != HOST]
+        return BoundCall(
+            partial(call.function, sizes),
+            waits,
+            [(view.storage, view.picker(sizes)) for view in call.reads],
+            [(view.storage, sizes(view.storage.size)) for view in call.writes],
+            brief=call.work is not None and sizes(call.work) <= _BRIEF_WORK and not waits,
+        )
+
+
+class BoundCall(NamedTuple):
+    """A host step with one request's extents."""
+
+    function: Callable[..., Any]
+    device_waits: list[int]
+    reads: list[tuple[Storage, Callable[[Array], Array]]]
+    writes: list[tuple[Storage, int]]
+    """Each with its number of elements."""
+    brief: bool
+    """Whether it takes less time than handing it to a thread."""
 
 
 @frozen(eq=False)
@@ -117,6 +143,7 @@ class Binding:
     buffer_bytes: tuple[int, ...]
     transfer_bytes: tuple[int, ...]
     output_shapes: Mapping[str, tuple[int, ...]]
+    calls: Mapping[int, BoundCall]
     light: bool
     """Whether an event loop can make all its copies."""
 
