@@ -6,7 +6,7 @@ MODELS ?= models
 export MODELS
 
 BIN := $(VENV)/bin
-PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+PIP := PYTHONWARNINGS="ignore:Editable installation" $(BIN)/python -m pip install --quiet --disable-pip-version-check
 DEVICE_WORKS := $(BIN)/python -c "from clsched.device import open_device; print('Device:', open_device().name)"
 
 .PHONY: help demo test lint oclgrind package soak models check-models peers bench bench-branches bench-overlap bench-serving device clean

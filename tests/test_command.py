@@ -85,7 +85,7 @@ def test_tuning_is_kept_for_the_next_run(dense, tmp_path, monkeypatch, capsys):
 def test_explain_shows_fusion_memory_and_batching(dense):
     printed = clsched("explain", dense)
     assert "dense + on" in printed and "16.4 kB of weights" in printed
-    assert "up to 32 rows" in printed
+    assert "up to 32 rows" in printed and "x: float32[d0_2, 64]" in printed
 
 
 def test_explain_says_why_requests_are_not_batched(tmp_path, rng):

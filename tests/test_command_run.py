@@ -138,7 +138,7 @@ def test_a_bad_file_is_refused_with_the_cause(data, message):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ("a=a.npy", "missing input 'b'"),
+        ("a=a.npy", "Missing are b: float32[1, 3]"),
         ("a.npy b.npy", "as NAME=a.npy"),
         ("a=a.npy B=b.npy", "no input 'B'. It takes 'a', 'b'"),
         ("a=a.npy a=b.npy", "given twice"),

@@ -57,7 +57,7 @@ def run(
     """Run a model once, and print or save its outputs."""
     from clsched.cli import arrays
     from clsched.cli.destination import Destination
-    from clsched.cli.inputs import files_among, read_inputs
+    from clsched.cli.inputs import declared, files_among, read_inputs
 
     destination = None
     if output:
@@ -66,7 +66,10 @@ def run(
     async def work(engine: clsched.Engine) -> None:
         if output and output.suffix.lower() == ".npy" and len(engine.outputs) > 1:
             raise Refusal(f"the model has {len(engine.outputs)} outputs: save them as .npz")
-        results = await engine.run(read_inputs(engine.inputs, inputs or []))
+        given = read_inputs(engine.inputs, inputs or [])
+        if missing := [spec for spec in engine.inputs if spec.name not in given]:
+            raise Refusal(f"give each input as NAME=FILE. Missing are {declared(missing)}")
+        results = await engine.run(given)
         if destination:
             with destination.open() as file:
                 arrays.WRITERS[destination.suffix](file, results)

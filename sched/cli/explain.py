@@ -10,7 +10,7 @@ from clsched import Engine, Explanation, PlanSummary, Span, StepSummary
 from clsched.cli import text
 from clsched.cli.arrays import Arrays
 from clsched.cli.destination import Destination
-from clsched.cli.inputs import described
+from clsched.cli.inputs import declared, described
 from clsched.cli.timeline import draw, length
 
 _PROFILES = 9
@@ -36,7 +36,13 @@ async def show_plan(
             print(f"Plan {number} of {len(explanation.plans)}")
         _print_steps(plan, spans if len(explanation.plans) == 1 else [])
         print()
-    facts = [("Model", engine.name), ("Inputs", described(inputs)), *_totals(explanation)]
+    facts = [
+        ("Model", engine.name),
+        ("Inputs", declared(engine.inputs)),
+        ("Outputs", declared(engine.outputs)),
+        ("Request", described(inputs)),
+        *_totals(explanation),
+    ]
     if picture:
         facts.append(("Timeline", f"{text.duration(length(spans))}, drawn in {picture.path}"))
     text.print_table(["", ""], facts)

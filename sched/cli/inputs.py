@@ -31,6 +31,10 @@ def described(arrays: Arrays) -> str:
     return ", ".join(text.tensor(name, a.dtype, a.shape) for name, a in arrays.items())
 
 
+def declared(specs: Sequence[TensorSpec]) -> str:
+    return ", ".join(text.tensor(spec.name, spec.dtype, spec.shape) for spec in specs)
+
+
 def _split(argument: str, names: Collection[str]) -> tuple[str | None, Path]:
     """Both a name and a path may contain "="."""
     if name := max((n for n in names if argument.startswith(f"{n}=")), key=len, default=None):

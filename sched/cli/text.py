@@ -31,8 +31,9 @@ def _scaled(value: float, units: Sequence[str]) -> str:
     return f"{value:.3g} {units[0]}" if value < 999.5 else f"{value:,.0f} {units[0]}"
 
 
-def tensor(name: str, dtype: object, shape: Iterable[object]) -> str:
-    return f"{printable(name)}: {dtype}[{', '.join(map(str, shape))}]"
+def tensor(name: str, dtype: object, shape: Iterable[object] | None) -> str:
+    extents = ["..."] if shape is None else ["?" if dim is None else str(dim) for dim in shape]
+    return printable(f"{name}: {dtype}[{', '.join(extents)}]")
 
 
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
