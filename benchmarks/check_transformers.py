@@ -15,7 +15,7 @@ from benchmarks.report import print_table
 from benchmarks.samples import Arrays
 
 FAMILIES = (
-    *("dinov2_small", "swin_t", "llama", "wav2vec2_base"),
+    *("dinov2_small", "swin_t", "llama", "wav2vec2_base", "deeplabv3", "ssdlite", "lstm"),
     *("gpt2", "t5", "whisper_encoder", "vit", "distilbert"),
 )
 """From export_transformers.py."""
@@ -52,8 +52,8 @@ def _cases(name: str, folder: Path) -> tuple[list[Path], list[Arrays]]:
         file = "onnx/model.onnx" if name == "minilm" else "onnx/model_quantized.onnx"
         return [Path(hf_hub_download("Xenova/all-MiniLM-L6-v2", file))], list(_texts(rng))
     if not any(folder.glob(f"{name}.*.onnx")):
-        script = Path(__file__).with_name("export_transformers.py")
-        subprocess.run([sys.executable, script, folder, name], check=True)
+        command = [sys.executable, "-m", "benchmarks.export_transformers", str(folder), name]
+        subprocess.run(command, check=True)
     inputs = [dict(np.load(path)) for path in sorted(folder.glob(f"{name}.*.npz"))]
     return sorted(folder.glob(f"{name}.*.onnx")), inputs
 

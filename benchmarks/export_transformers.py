@@ -1,4 +1,4 @@
-"""Export transformers of several families, with seeded weights, with both of PyTorch's exporters.
+"""Export models of several families, with seeded weights, with both of PyTorch's exporters.
 
 Each model is written as NAME.dynamo.onnx and NAME.script.onnx, beside NAME.0.npz and NAME.1.npz:
 inputs of two different shapes, which check_transformers.py runs.
@@ -13,8 +13,11 @@ from pathlib import Path
 
 import numpy as np
 import torch
+import torchvision
 import transformers as hf
 from torch import Tensor, nn
+
+from benchmarks import export_models
 
 
 @dataclass
@@ -25,6 +28,8 @@ class Spec:
     samples: list[dict[str, Tensor]]
     call: Callable[..., Tensor | tuple[Tensor, ...]] = lambda model, **inputs: model(**inputs)[0]
     outputs: tuple[str, ...] = ("output",)
+    alive: bool = False
+    """Whether its weights were drawn so that every layer matters."""
 
 
 class Exported(nn.Module):
@@ -56,7 +61,7 @@ def dinov2_small() -> Spec:
 
 
 def swin_t() -> Spec:
-    return Spec(hf.SwinModel(hf.SwinConfig()), images((2, 224), (1, 224)))
+    return Spec(hf.SwinModel(hf.SwinConfig()), images((2, 224), (2, 224)))
 
 
 def llama() -> Spec:
@@ -132,6 +137,39 @@ def distilbert() -> Spec:
     return Spec(hf.DistilBertModel(config), texts())
 
 
+def deeplabv3() -> Spec:
+    model = torchvision.models.get_model("deeplabv3_resnet50", weights=None, weights_backbone=None)
+    samples = [{"image": export_models.images(n, 3, size)} for n, size in ((2, 128), (1, 161))]
+    export_models.randomise(model, export_models.images(4, 3, 128))
+    return Spec(model, samples, lambda model, image: model(image)["out"], alive=True)
+
+
+def ssdlite() -> Spec:
+    """With its post-processing: decoding, a threshold, and NonMaxSuppression for each class."""
+    model = torchvision.models.get_model(
+        "ssdlite320_mobilenet_v3_large", weights_backbone=None, num_classes=5, score_thresh=0.5
+    )
+    export_models.randomise(model, export_models.images(4, 3, 320))
+    samples = [{"image": export_models.images(1, 3, 320)[0]} for _ in range(2)]
+    outputs = ("boxes", "scores", "labels")
+
+    def call(model: nn.Module, image: Tensor) -> tuple:
+        return tuple(map(model([image])[0].get, outputs))
+
+    return Spec(model, samples, call, outputs, alive=True)
+
+
+def lstm() -> Spec:
+    model = nn.LSTM(48, 96, num_layers=2, bidirectional=True, batch_first=True)
+    samples = [{"features": torch.randn(*shape, 48)} for shape in ((2, 17), (3, 40))]
+
+    def call(model: nn.Module, features: Tensor) -> tuple:
+        sequence, (hidden, cell) = model(features)
+        return sequence, hidden, cell
+
+    return Spec(model, samples, call, ("sequence", "hidden", "cell"))
+
+
 MODELS = {
     make.__name__: make
     for make in (
@@ -144,6 +182,9 @@ MODELS = {
         dinov2_small,
         swin_t,
         wav2vec2_base,
+        deeplabv3,
+        ssdlite,
+        lstm,
     )
 }
 
@@ -196,7 +237,8 @@ def main() -> None:
     for name in args.names or MODELS:
         torch.manual_seed(0)
         spec = MODELS[name]()
-        enliven(spec.model)
+        if not spec.alive:
+            enliven(spec.model)
         for number, sample in enumerate(spec.samples):
             np.savez(args.out_dir / f"{name}.{number}.npz", **sample)
         for exporter in ("dynamo", "script"):
