@@ -1,4 +1,4 @@
-"""Checks transformers and a recommender against ONNX Runtime, in fp32 and in fp16."""
+"""Checks transformers, a recommender and other families against ONNX Runtime, in fp32 and in fp16."""
 
 import argparse
 import asyncio
@@ -23,6 +23,8 @@ NAMES = ("bert", "dlrm", "minilm", "minilm_quantised", *FAMILIES)
 LIMITS = {"fp32": 1e-4, "fp16": 1e-2}
 LEAST_COSINE = 0.99
 """Between a quantised model's sentence embeddings and ONNX Runtime's."""
+LEAST_MATCHED = 0.9
+"""Of a detector's boxes in fp16, where near ties change which ones are kept, and their order."""
 
 
 def _texts(rng: np.random.Generator) -> Iterator[Arrays]:
@@ -52,8 +54,9 @@ def _cases(name: str, folder: Path) -> tuple[list[Path], list[Arrays]]:
         file = "onnx/model.onnx" if name == "minilm" else "onnx/model_quantized.onnx"
         return [Path(hf_hub_download("Xenova/all-MiniLM-L6-v2", file))], list(_texts(rng))
     if not any(folder.glob(f"{name}.*.onnx")):
-        command = [sys.executable, "-m", "benchmarks.export_transformers", str(folder), name]
-        subprocess.run(command, check=True)
+        # As a script, since from the root this project's kernels/ would hide Hugging Face's.
+        script = Path(__file__).with_name("export_transformers.py")
+        subprocess.run([sys.executable, script, folder, name], check=True)
     inputs = [dict(np.load(path)) for path in sorted(folder.glob(f"{name}.*.npz"))]
     return sorted(folder.glob(f"{name}.*.onnx")), inputs
 
@@ -61,6 +64,17 @@ def _cases(name: str, folder: Path) -> tuple[list[Path], list[Arrays]]:
 def _least_cosine(got: np.ndarray, want: np.ndarray, mask: np.ndarray) -> float:
     a, b = ((tokens * mask[..., None]).sum(1) for tokens in (got, want))
     return float(((a * b).sum(1) / np.linalg.norm(a, axis=1) / np.linalg.norm(b, axis=1)).min())
+
+
+def _matched(got: list[np.ndarray], want: list[np.ndarray]) -> tuple[float, float]:
+    """The share of the expected detections that were found, and the error among those."""
+    (boxes, _, labels), (true_boxes, _, true_labels) = got, want
+    sides = (true_boxes[:, 2:] - true_boxes[:, :2]).max(1)
+    apart = np.abs(true_boxes[:, None] - boxes).max(2)
+    apart[true_labels[:, None] != labels] = np.inf
+    found, nearest = apart.min(1) <= 0.05 * sides + 1, apart.argmin(1)
+    errors = (samples.relative_error(a[nearest][found], b[found]) for a, b in zip(got, want, strict=True))
+    return float(found.mean()), max(errors)
 
 
 async def _check(
@@ -82,6 +96,10 @@ async def _check(
         if name == "minilm_quantised":
             cosine = min(_least_cosine(a[0], b[0], x["attention_mask"]) for a, b, x in runs)
             good, text = cosine >= LEAST_COSINE, f"cosine {cosine:.4f}"
+        elif name == "ssdlite" and precision == "fp16":
+            shares, errors = zip(*(_matched(got, want) for got, want, _ in runs), strict=True)
+            good = min(shares) >= LEAST_MATCHED and max(errors) < LIMITS[precision]
+            text = f"{max(errors):.1e} on the {min(shares):.0%} of boxes in common"
         else:
             worst = max(max(map(samples.relative_error, got, want)) for got, want, _ in runs)
             good, text = worst < LIMITS[precision], f"{worst:.1e}"

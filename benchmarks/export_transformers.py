@@ -11,13 +11,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+import export_models
 import numpy as np
 import torch
 import torchvision
 import transformers as hf
 from torch import Tensor, nn
-
-from benchmarks import export_models
 
 
 @dataclass
@@ -61,7 +60,8 @@ def dinov2_small() -> Spec:
 
 
 def swin_t() -> Spec:
-    return Spec(hf.SwinModel(hf.SwinConfig()), images((2, 224), (2, 224)))
+    config = hf.SwinConfig(attn_implementation="eager")  # The dynamo exporter fails on "sdpa".
+    return Spec(hf.SwinModel(config), images((2, 224), (1, 224)))
 
 
 def llama() -> Spec:
@@ -111,6 +111,7 @@ def t5() -> Spec:
     config = hf.T5Config(
         vocab_size=1000, d_model=128, d_kv=32, d_ff=256, num_layers=2, num_heads=4, use_cache=False
     )
+    config._attn_implementation = "eager"
     samples = texts()
     for sample, length in zip(samples, (6, 9), strict=True):
         sample["decoder_input_ids"] = torch.randint(1000, (len(sample["input_ids"]), length))

@@ -48,6 +48,7 @@ class Scope:
     def __init__(self) -> None:
         self._atoms: dict[int | tuple[_Binary, _Terms, _Terms], int] = {}
         self._guards: dict[tuple[_Binary, _Terms], int] = {}
+        self._aliases: dict[int, Extent] = {}
         self._variables = 0
         self.traced: list[int] = []
         self.ceilings: list[int] = []
@@ -77,14 +78,43 @@ class Scope:
         answer = self._guards[relation, difference.terms] = relation(difference.traced, 0)
         return bool(answer)
 
-    def derive(self, function: _Binary, a: Extent, b: Extent) -> Sym:
+    def unify(self) -> bool:
+        """Solve each linear equation among the guards for one atom. True if any was new.
+
+        From then on `resolved` and `derive` give its formula instead, so `same` sees the equality.
+        """
+        known = len(self._aliases)
+        for (relation, terms), answer in [*self._guards.items()]:
+            if relation is not operator.eq or not answer:
+                continue
+            zero = self.resolved(Sym(self, terms))
+            parts = [(factors, c) for factors, c in _terms(zero) if factors]
+            if any(len(factors) > 1 for factors, _ in parts):
+                continue
+            # An atom that is alone on its side is a sum of the others, and not a difference.
+            for (atom,), sign in reversed(parts):
+                if len(parts) > 1 and abs(sign) == sum(c * sign > 0 for _, c in parts) == 1:
+                    self._aliases[atom] = Sym(self, (((atom,), 1),)) - zero * sign
+                    self._aliases = {a: self.resolved(e) for a, e in self._aliases.items()}
+                    break
+        return len(self._aliases) > known
+
+    def resolved(self, extent: Extent) -> Extent:
+        """The same extent without the atoms that `unify` has solved for."""
+        return sum(
+            product(self._aliases.get(atom, Sym(self, (((atom,), 1),))) for atom in factors) * c
+            for factors, c in _terms(extent)
+        )
+
+    def derive(self, function: _Binary, a: Extent, b: Extent) -> Extent:
         """An extent that is no polynomial of the others."""
-        return self._atom(
+        atom = self._atom(
             (function, _terms(a), _terms(b)),
             function(traced(a), traced(b)),
             function(typical(a), typical(b)),
             variables(a) | variables(b),
         )
+        return self.resolved(atom) if self._aliases else atom
 
     def _atom(
         self,

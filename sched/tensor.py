@@ -174,7 +174,10 @@ class View:
 
     @property
     def order(self) -> Order:
-        return tuple(sorted(range(self.rank), key=lambda axis: -abs(typical(self.strides[axis]))))
+        """Broadcast axes keep their row-major places."""
+        moving = [axis for axis, stride in enumerate(self.strides) if not same(stride, 0)]
+        ranked = iter(sorted(moving, key=lambda axis: -abs(typical(self.strides[axis]))))
+        return tuple(next(ranked) if axis in moving else axis for axis in range(self.rank))
 
     def is_dense(self, order: Order | None = None) -> bool:
         view = self.transposed(order) if order else self

@@ -2,6 +2,7 @@
 
 import anyio
 import numpy as np
+import pytest
 
 import clsched
 from clsched.builder import GraphBuilder
@@ -15,6 +16,7 @@ CPU = {"kind": "cpu", "ptx": 0}
 GPU = {"kind": "gpu", "ptx": 0, "vector_width": 4, "max_threads": 256, "local_bytes": 32768}
 SMALL_GPU = {**GPU, "max_threads": 64, "local_bytes": 16384, "fp64": False}
 """Values for `facts`, with which any device runs the kernels of another kind."""
+EACH_KIND = pytest.mark.parametrize("facts", [CPU, GPU, SMALL_GPU], ids=["cpu", "gpu", "small"])
 
 DEVICES = {
     "gpu": DeviceInfo(),

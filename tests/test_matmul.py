@@ -9,9 +9,8 @@ from clsched.ops.addressing import Addressing
 from clsched.ops.matmul import LoopBatchMatMul
 from clsched.ops.products.dots import Dots
 from support import (
-    CPU,
     DEVICES,
-    GPU,
+    EACH_KIND,
     SMALL_GPU,
     assert_close,
     check,
@@ -22,7 +21,6 @@ from support import (
     run,
 )
 
-each_device = pytest.mark.parametrize("facts", [CPU, GPU, SMALL_GPU], ids=["cpu", "gpu", "small"])
 
 
 def looped(op, operands, indices):
@@ -51,7 +49,7 @@ def check_loop(op, operands, indices=(), **options):
 
 
 @pytest.mark.oclgrind
-@each_device
+@EACH_KIND
 @pytest.mark.parametrize("transposed", [(False, True), (True, False)])
 def test_offsets_steps_transposes_and_bias(rng, facts, transposed):
     sides = Addressing(3, 17), Addressing(1, 0), Addressing(2, 25)
@@ -59,7 +57,7 @@ def test_offsets_steps_transposes_and_bias(rng, facts, transposed):
     check_loop(op, [normal(rng, 70), normal(rng, 36), normal(rng, 32)], facts=facts)
 
 
-@each_device
+@EACH_KIND
 def test_every_side_indexed(rng, facts):
     a, b, bias, output = (Addressing(0, step, indexed=True) for step in (6, 12, 4, 8))
     op = LoopBatchMatMul(3, (2, 3, 4), a, b, output, (5, 2, 4), bias)
@@ -77,14 +75,14 @@ def test_a_loop_that_leaves_its_tensor_is_refused(rng):
         check_loop(op, [normal(rng, 11), normal(rng, 4)])
 
 
-@each_device
+@EACH_KIND
 def test_halves_accumulate_in_float32(facts):
     ones = np.ones((2, 3, 4100), np.float16)
     got = check(lambda g, x: x @ x.transpose(0, 2, 1), ones, facts=facts, precision="fp16")
     assert (got["y0"] == 4100).all()
 
 
-@each_device
+@EACH_KIND
 def test_broadcast_batches_and_vectors(rng, facts):
     arrays = normal(rng, 2, 1, 3, 8), normal(rng, 5, 8, 6), normal(rng, 8)
     check(lambda g, a, b, v: (a @ b, a @ v, v @ b), *arrays, varying=(), facts=facts)

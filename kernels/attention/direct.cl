@@ -1,13 +1,13 @@
 {% from "softmax_weight.cl" import weight_of %}
 {% from "items.cl" import each with context %}
-{% from "attention/rows.cl" import average, keys_end, shift with context %}
+{% from "attention/rows.cl" import average, shift with context %}
 {% set real, values, count = vector(1), vector(lanes), problem.width // lanes %}
 {% call each() %}
     const int batch = {{ grid[0] }}, query = {{ grid[1] }};
     {{ values }} sums[{{ count }}];
     for (int d = 0; d < {{ count }}; ++d) sums[d] = 0;
     {{ real }} top = -INFINITY, total = 0;
-    for (int key = 0; key < {{ keys_end("query") }}; ++key) {
+    for (int key = 0, end = {{ keys_end("batch", "query", "query") }}; key < end; ++key) {
         {{ values }} dot{{ lanes }} = 0;
         for (int d = 0; d < {{ problem.depth }}; d += {{ lanes }})
             dot{{ lanes }} = fma({{ q.load("batch", "query", "d", width=lanes) }}, {{ k.load("batch", "key", "d", width=lanes) }}, dot{{ lanes }});

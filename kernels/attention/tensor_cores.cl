@@ -1,6 +1,6 @@
 {# Each warp has 16 queries and a share of each round's keys, and keeps a running softmax of them.
    A row in local memory is an odd number of 16-byte chunks long, so ldmatrix meets no bank conflict. #}
-{% from "attention/rows.cl" import average, keys_end, shift with context %}
+{% from "attention/rows.cl" import average, shift with context %}
 {% set v_ = variant %}
 {% set chunk = 8 if problem.half else 4 %}
 {% set depth_steps = depth_pitch // 32 %}
@@ -36,11 +36,12 @@ for (int {{ name }} = 0; {{ name }} < {{ count }}; ++{{ name }})
 {% endmacro %}
 
 const int batch = {{ grid[0] }}, first = {{ grid[1] }} * {{ v_.queries }};
-const int last = min(first + {{ v_.queries }}, {{ problem.queries }}) - 1, end = {{ keys_end("last") }};
+const int last = min(first + {{ v_.queries }}, {{ problem.queries }}) - 1;
 const int lane = thread & 31, warp = warp_number(thread);
 const int warp_query = (uint)warp % {{ v_.warps_down }} * 16, warp_key = (uint)warp / {{ v_.warps_down }} * {{ v_.warp_keys }};
 local uchar* rounds = scratch + {{ v_.queries * depth_pitch }};
 await_inputs();
+const int end = {{ keys_end("batch", "first", "last") }};
 {{ stage("scratch", q, "first", "last + 1", v_.queries, problem.depth, depth_pitch) }}
 {{ stage_round("rounds", "0") }}
 copies_commit();

@@ -1,5 +1,5 @@
 {% from "softmax_weight.cl" import weight_of %}
-{% from "attention/rows.cl" import average, keys_end, shift with context %}
+{% from "attention/rows.cl" import average, shift with context %}
 {% set across, rows, columns = variant.across, variant.rows, variant.columns %}
 {% set depth_pitch, width_pitch, weight_pitch = variant.pitches(problem) %}
 {% set fours = (problem.width + 3) // 4 %}
@@ -40,7 +40,8 @@ local float4* shares = weights + {{ variant.queries * weight_pitch }};
 // Holds a round's keys, and then its values.
 local float4* staged = shares + {{ variant.queries * across // 4 }};
 const int batch = {{ grid[0] }}, first = {{ grid[1] }} * {{ variant.queries }};
-const int last = min(first + {{ variant.queries }}, {{ problem.queries }}) - 1, end = {{ keys_end("last") }};
+const int last = min(first + {{ variant.queries }}, {{ problem.queries }}) - 1;
+const int end = {{ keys_end("batch", "first", "last") }};
 const int x = (uint)thread % {{ across }}, y = (uint)thread / {{ across }};
 
 float top[{{ rows }}], total[{{ rows }}];

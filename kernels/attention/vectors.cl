@@ -1,11 +1,12 @@
 {% from "softmax_weight.cl" import weight_of %}
-{% from "attention/rows.cl" import average, keys_end, shift with context %}
+{% from "attention/rows.cl" import average, shift with context %}
 {% set lanes, count, block = variant.lanes, variant.vectors, variant.block %}
 {% set vector, tall = "float" ~ lanes, lanes * count %}
 {% set vectors, members = range(count), range(block) %}
 {% set columns = (problem.width + block - 1) // block * block %}
 const int batch = {{ grid[0] }}, first = {{ grid[1] }} * {{ tall }};
-const int last = min(first + {{ tall }}, {{ problem.queries }}) - 1, end = {{ keys_end("last") }};
+const int last = min(first + {{ tall }}, {{ problem.queries }}) - 1;
+const int end = {{ keys_end("batch", "first", "last") }};
 
 // All transposed, with the queries innermost. Those past the end repeat the last one.
 {{ vector }} queries[{{ problem.depth }}][{{ count }}], scores[{{ span }}][{{ count }}], sums[{{ columns }}][{{ count }}];

@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+from attrs import evolve
+
 from clsched.compiler.chain import chain_steps
 from clsched.compiler.cpu_chain import chain_on_cpu
 from clsched.compiler.fold import fold
@@ -16,11 +18,13 @@ from clsched.compiler.signature import Signature
 from clsched.compiler.streams import assign_queues
 from clsched.compiler.trace import check_output, trace
 from clsched.errors import InputError, ShapeError
+from clsched.extent import Scope
 from clsched.graph import Graph, Value
 from clsched.kernel import DeviceInfo
 from clsched.plan import Plan, device_regions
+from clsched.tensor import TensorType
 
-__all__ = ["Options", "Signature", "compile_plan", "simplified"]
+__all__ = ["Options", "Signature", "compile_plan", "simplified", "traced_for"]
 
 
 def simplified(graph: Graph, inputs: dict[str, Value]) -> dict[str, Value]:
@@ -37,6 +41,26 @@ def simplified(graph: Graph, inputs: dict[str, Value]) -> dict[str, Value]:
         raise InputError(f"the input shapes {shapes} do not suit {error}") from error
 
 
+def traced_for(
+    graph: Graph, shapes: Sequence[Sequence[int]]
+) -> tuple[Scope, dict[str, Value], dict[str, Value]]:
+    """The inputs and the simplified outputs.
+
+    Exporters name each input's extents apart, and work one extent out in several ways. A first
+    trace shows which must be equal, and the passes of a second can rely on that.
+    """
+    signature, values = Signature.of(graph, shapes)
+    scope, inputs = signature.inputs(graph, values)
+    outputs = simplified(graph, inputs)
+    if scope.unify():
+        inputs = {
+            name: evolve(x, type=TensorType(x.dtype, map(scope.resolved, x.shape)))
+            for name, x in inputs.items()
+        }
+        outputs = simplified(graph, inputs)
+    return scope, inputs, outputs
+
+
 def compile_plan(
     graph: Graph, shapes: Sequence[Sequence[int]], device: DeviceInfo, options: Options
 ) -> Plan:
@@ -44,9 +68,7 @@ def compile_plan(
 
     Raises `Undecided` if the graph must be split first.
     """
-    signature, values = Signature.of(graph, shapes)
-    scope, inputs = signature.inputs(graph, values)
-    outputs = simplified(graph, inputs)
+    scope, inputs, outputs = traced_for(graph, shapes)
     for spec in graph.outputs:
         check_output(spec, outputs[spec.name].dtype)
     groups = fuse(outputs)

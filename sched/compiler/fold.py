@@ -6,7 +6,7 @@ first asks for them.
 
 from collections.abc import Mapping
 
-from clsched.compiler.matching import either_way, operands, scalar
+from clsched.compiler.matching import either_way, operands, scalar, unexpanded
 from clsched.compiler.rewrite import rewrite
 from clsched.graph import Call, Value, constant
 from clsched.ops.affine import affine
@@ -38,9 +38,7 @@ def _identities(call: Call, _: Mapping[Value, int]) -> Value | None:
     """Drop what exporters leave behind: x * 1, x and true, and a test that positions are >= 0."""
     value = call.outputs[0]
     for x, other in (*either_way(value, "mul"), *either_way(value, "and")):
-        while other.call and isinstance(other.call.op, Expand):
-            other = other.call.inputs[0]
-        if scalar(other) == 1:
+        if scalar(unexpanded(other)) == 1:
             return Expand(value.shape)(x)
     pair = operands(value, "less_equal")
     found = affine(pair[1]) if pair and scalar(pair[0]) == 0 else None

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from clsched.extent import same
 from clsched.graph import Value
 from clsched.ops.elementwise import Elementwise
+from clsched.ops.views import Expand
 
 
 def operands(value: Value, function: str) -> tuple[Value, ...]:
@@ -44,3 +45,9 @@ def scaled(value: Value) -> tuple[Value, float] | None:
 def squared(value: Value) -> Value | None:
     inputs = operands(value, "square") or operands(value, "mul")
     return inputs[0] if inputs and inputs[0] is inputs[-1] else None
+
+
+def unexpanded(value: Value) -> Value:
+    while value.call and isinstance(value.call.op, Expand):
+        value = value.call.inputs[0]
+    return value

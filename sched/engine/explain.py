@@ -8,7 +8,7 @@ from typing import Any
 
 from attrs import frozen
 
-from clsched.compiler import Signature, simplified
+from clsched.compiler import traced_for
 from clsched.compiler.fuse import fuse
 from clsched.compiler.rows import Unproven
 from clsched.engine.plans import Case
@@ -84,9 +84,8 @@ async def explain(runner: Runner, case: Case, inputs: Mapping[str, Any]) -> Expl
 
 
 def _summary(case: Case, binding: Binding, choices: Mapping[str, str]) -> PlanSummary:
-    signature, values = Signature.of(case.graph, case.shapes)
     fused: dict[str, list[str]] = {}
-    for group in fuse(simplified(case.graph, signature.inputs(case.graph, values)[1])):
+    for group in fuse(traced_for(case.graph, case.shapes)[2]):
         fused.setdefault(group.calls[0].label, []).extend(call.label for call in group.calls)
     plan, sizes, steps = binding.script.plan, binding.sizes, []
     for step in plan.steps:

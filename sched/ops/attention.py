@@ -31,14 +31,16 @@ class Attention(Primitive):
     broadcast to the scores and apply in turn: a float one is added, and where any other is zero
     the score becomes the next of `fills`, or -inf. `scale` defaults to 1 / sqrt(depth).
 
-    If `causal` is set, query i sees the keys up to i + causal. A row of -inf gives NaN, as the
-    arithmetic does; `zeroed` makes "masked" rows, or all rows of "nan", give zeros instead.
+    If `causal` is set, query i sees the keys up to i + causal, and later ones score `future`.
+    A row of -inf gives NaN, as the arithmetic does; `zeroed` makes "masked" rows, or all rows of
+    "nan", give zeros instead.
     """
 
     scale: float | None = None
     causal: Extent | None = None
     fills: tuple[float, ...] = field(default=(), converter=as_tuple)
     zeroed: Zeroed = None
+    future: float = -math.inf
 
     takes_epilogue = True
     bounds_range = True
@@ -96,7 +98,8 @@ class Attention(Primitive):
         for mask, fill in zip(masks, self._fills([mask.dtype for mask in masks]), strict=True):
             scores = scores + mask if fill is None else np.where(mask, scores, fill)
         if self.causal is not None:
-            scores = np.where(np.tri(*scores.shape[-2:], int(self.causal), bool), scores, -np.inf)
+            seen = np.tri(*scores.shape[-2:], int(self.causal), bool)
+            scores = np.where(seen, scores, self.future)
         (weights,) = Softmax().reference(scores)
         if self.zeroed:
             masked = np.isneginf(scores).all(-1, keepdims=True)
@@ -120,7 +123,8 @@ class Attention(Primitive):
         masks = [view.broadcast((*batch, queries, k.shape[-2])) for view in site.inputs[3:]]
         result, last = site.result, len(batch) - 1
         shared = batch and all(same(view.strides[last], 0) for view in (k, v))
-        if shared and same(queries, 1) and self.causal is None:
+        causal = None if self.causal is None or same(self.causal, k.shape[-2] - 1) else self.causal
+        if shared and same(queries, 1) and causal is None:
             # One token's heads that share their keys make the queries of one problem.
             def swapped(view: View) -> View:
                 return view.transposed((*range(last), last + 1, last, last + 2))
@@ -135,9 +139,10 @@ class Attention(Primitive):
             tuple(map(Mask, masks, fills)),
             result,
             self._scale(q.shape[-1]),
-            self.causal,
+            causal,
             self.zeroed,
             site.half,
+            self.future,
         )
         lower_attention(problem, site)
 

@@ -8,6 +8,7 @@ import numpy as np
 from attrs import frozen
 
 from clsched.ctype import computed_dtype
+from clsched.extent import Extent
 from clsched.tensor import Array, DType
 
 
@@ -54,9 +55,16 @@ def _comparison(reference: Callable[..., Any], symbol: str) -> Function:
     return _numeric(2, reference, snippet, bools=snippet, predicate=True)
 
 
+def _divide_extents(a: Extent, b: Extent) -> Extent:
+    """Asks only for signs, so that one plan serves extents with and without a remainder."""
+    return 0 if b == 0 else abs(a) // abs(b) * (-1 if (a < 0) != (b < 0) else 1)
+
+
 def _divide(a: Array, b: Array) -> Any:
     if a.dtype.kind == "f":
         return a / b
+    if a.dtype == object:
+        return np.frompyfunc(_divide_extents, 2, 1)(a, b)
     divisor = np.where(b == 0, np.ones_like(b), b)
     inexact = (a % divisor != 0) & ((a < 0) != (divisor < 0))
     return np.where(b == 0, np.zeros_like(a), a // divisor + np.asarray(inexact).astype(a.dtype))

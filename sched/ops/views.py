@@ -64,6 +64,13 @@ class Reshape(ViewOp):
     def source_view(self, result: View, shape: Shape) -> View | None:
         return result.reshaped(shape)
 
+    def lower(self, site: Site) -> None:
+        (source,), (target,) = site.inputs, site.outputs
+        if unshaped := target.reshaped(source.shape):
+            site.copy(source, unshaped)
+        else:
+            super().lower(site)
+
     def axis_maps(self, call: Call) -> Sequence[AxisMap]:
         old, new = call.inputs[0].shape, call.outputs[0].shape
 

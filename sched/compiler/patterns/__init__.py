@@ -4,10 +4,11 @@ from collections.abc import Mapping
 
 from clsched.compiler.fold import without_repeats
 from clsched.compiler.patterns.activations import gelu, silu
-from clsched.compiler.patterns.attention import attention, rotary_embedding
+from clsched.compiler.patterns.attention import attention
 from clsched.compiler.patterns.lookups import joined_lookups, summed_lookups
 from clsched.compiler.patterns.norms import normalisation
 from clsched.compiler.patterns.products import merge_siblings, unflattened_product
+from clsched.compiler.patterns.rotary import rotary_embedding
 from clsched.compiler.patterns.softmax import softmax
 from clsched.compiler.patterns.views import elementwise_before_views, fewer_views
 from clsched.compiler.rewrite import Rule, rewrite

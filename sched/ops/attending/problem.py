@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any, Literal, Protocol, TypeAlias
 
@@ -15,6 +16,9 @@ from clsched.formula import Result
 from clsched.site import Site
 from clsched.tensor import DType, View
 
+SWALLOWS = -1e30
+"""Adding this or less to a score gives that same number."""
+
 Zeroed: TypeAlias = Literal["masked", "nan"] | None
 """The rows that give zeros: those whose weights sum to 0, or those and any that sum to NaN."""
 
@@ -25,6 +29,12 @@ class Mask:
 
     view: View
     fill: float | None = None
+
+    @property
+    def is_of_keys(self) -> bool:
+        """Whether it hides the same keys from every query."""
+        shared = same(self.view.strides[-2], 0) or same(self.view.shape[-2], 1)
+        return self.fill is not None and shared
 
 
 @frozen
@@ -43,10 +53,12 @@ class Attending:
     result: Result
     scale: float
     causal: Extent | None = None
-    """If set, query i sees no key past i + causal, so kernels need not visit those."""
+    """If set, query i sees no key past i + causal."""
     zeroed: Zeroed = None
     half: bool = False
     """Whether operands and weights may be rounded to halves. Scores may not."""
+    future: float = -math.inf
+    """The score of the keys that causality hides. If finite, a fully masked row averages them."""
 
     @property
     def batches(self) -> Extent:
@@ -84,7 +96,7 @@ class Attending:
         return ("attention", *sizes, *kind)
 
     def context(self, code: Code) -> dict[str, Any]:
-        """For a template: `problem`, `score`, and the accesses `q`, `k`, `v` and `out`.
+        """For a template: `problem`, `score`, `keys_end` and the accesses `q`, `k`, `v` and `out`.
 
         Their coordinates are batch, position and depth.
         """
@@ -115,10 +127,29 @@ class Attending:
                     text = f"(int{lanes})({kept}) != 0 ? ({text}) : ({kind}){literal(mask.fill)}"
             if self.causal is not None:
                 seen = f"(int{lanes})({', '.join(queries)}) + {code.number(self.causal)}"
-                text = f"({key}) <= {seen} ? ({text}) : ({kind})(-INFINITY)"
+                text = f"({key}) <= {seen} ? ({text}) : ({kind}){literal(self.future)}"
             return f"({text})"
 
+        def keys_end(batch: str, first: str, last: str) -> str:
+            """The end of the keys that carry weight for the queries from `first` to `last`."""
+            keys = code.number(self.keys)
+            if self.causal is None:
+                return keys
+            causal = code.number(self.causal)
+            seen = f"min({keys}, {last} + 1 + {causal})"
+            if self.future == -math.inf:
+                return seen
+            if self.future > SWALLOWS or not all(mask.is_of_keys for mask in self.masks):
+                return keys
+            # Hidden keys weigh nothing if every query keeps one. Padding lies at either end.
+            kept = (
+                " && ".join([f"{access.load(batch, 0, key)} != 0" for access, _ in masks] or "1")
+                for key in (0, f"clamp({first} + {causal}, 0, {keys} - 1)")
+            )
+            return f"({first} + {causal} >= 0 && (({') || ('.join(kept)})) ? {seen} : {keys})"
+
         return {
+            "keys_end": keys_end,
             "problem": self,
             "flops": self.flops,
             "score": score,
