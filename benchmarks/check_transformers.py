@@ -73,7 +73,9 @@ def _matched(got: list[np.ndarray], want: list[np.ndarray]) -> tuple[float, floa
     apart = np.abs(true_boxes[:, None] - boxes).max(2)
     apart[true_labels[:, None] != labels] = np.inf
     found, nearest = apart.min(1) <= 0.05 * sides + 1, apart.argmin(1)
-    errors = (samples.relative_error(a[nearest][found], b[found]) for a, b in zip(got, want, strict=True))
+    errors = (
+        samples.relative_error(a[nearest][found], b[found]) for a, b in zip(got, want, strict=True)
+    )
     return float(found.mean()), max(errors)
 
 

@@ -22,7 +22,6 @@ from support import (
 )
 
 
-
 def looped(op, operands, indices):
     """The definition, one product at a time."""
     e, depth, h = op.size

@@ -14,8 +14,8 @@ from support import CPU, GPU, check_onnx, launches, normal, onnx_model, plan_for
 
 LOWEST = float(np.finfo(np.float32).min)
 NUMBERS = {
-    **{"zero": 0, "half": 0.5, "one": 1, "two": 2, "three": 3, "eps": 1e-5, "root2": 2**0.5},
-    **{"cubic": 0.044715, "slope": (2 / np.pi) ** 0.5, "lowest": LOWEST, "minus_inf": -np.inf},
+    "zero": 0, "half": 0.5, "one": 1, "two": 2, "three": 3, "eps": 1e-5, "root2": 2**0.5,
+    "cubic": 0.044715, "slope": (2 / np.pi) ** 0.5, "lowest": LOWEST, "minus_inf": -np.inf,
 }
 
 
@@ -175,7 +175,12 @@ def test_a_slice_of_a_causal_table(rng):
         past = Sub(keys, queries); rows = Slice(table, past, keys, two_)
         seen = Slice(rows, zero_, keys, three_); m = Where(seen, s, lowest)"""
     inputs = {name: normal(rng, 2, 2, n, 4) for name, n in zip("qkv", (3, 7, 7), strict=True)}
-    constants = {"zero_": [0], "two_": [2], "three_": [3], "table": np.tri(16, dtype=bool)[None, None]}
+    constants = {
+        "zero_": [0],
+        "two_": [2],
+        "three_": [3],
+        "table": np.tri(16, dtype=bool)[None, None],
+    }
     model = Spelled(attention(masking), inputs, constants, varying=(0, 2))
     assert (model.attention.causal, model.launches.total()) == (4, 1)
 
@@ -208,8 +213,9 @@ def test_sibling_products_are_merged(rng):
 
 
 def test_an_activation_moves_across_views(rng):
-    text = "p = MatMul(x, w); r = Reshape(p, to); t = Transpose(r); a = Add(t, b); y = Relu(a)"
-    constants = {"w": normal(rng, 4, 6), "to": [0, 2, 3], "b": normal(rng, 3, 1, 1)}
+    text = "p = MatMul(x, w); r = Reshape(p, to); t = Transpose<perm=[1,2,0]>(r);"
+    text += "a = Add(t, b); y = Relu(a)"
+    constants = {"w": normal(rng, 4, 6), "to": [0, 2, 3], "b": normal(rng, 3, 1)}
     assert Spelled(text, {"x": normal(rng, 5, 4)}, constants).launches.total() == 1
 
 

@@ -35,7 +35,9 @@ def stored_as_half(groups: Sequence[Group]) -> set[Value]:
         for value in call.outputs:
             wide[value] = value.dtype == FLOAT32 and (inherited or call.op.needs_range(call))
     stored = (value for group in groups for value in group.outputs if not same(value.size, 1))
-    return {value for value in stored if value.dtype == FLOAT32 and not wide[value]} - _rounded(calls)
+    return {value for value in stored if value.dtype == FLOAT32 and not wide[value]} - _rounded(
+        calls
+    )
 
 
 def _rounded(calls: Sequence[Call]) -> set[Value]:
