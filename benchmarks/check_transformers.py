@@ -1,4 +1,4 @@
-"""Checks transformers, a recommender and other families against ONNX Runtime, in fp32 and in fp16."""
+"""Checks transformers, a recommender and other families against ONNX Runtime, in fp32 and fp16."""
 
 import argparse
 import asyncio

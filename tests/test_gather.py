@@ -72,7 +72,7 @@ def test_offsets_are_prepared_as_early_as_they_are_known(rng):
     ways = {
         "constant": lambda g, x, i: g.gather(x, indices, 1),
         "input": lambda g, x, i: g.gather(x, i, 1),
-        "computed": lambda g, x, i: g.gather(x, -(-i), 1),
+        "computed": lambda g, x, i: g.gather(x, (i + 1) - 1, 1),
     }
     for way, model in ways.items():
         graph, inputs = graph_of(model, table, indices)
@@ -98,7 +98,7 @@ def test_a_bad_index_is_named(rng, index, computed):
     """3 is within the tensor, but not within its axis."""
     x, good = normal(rng, 2, 3), np.array([0, -3, 2])
     graph, inputs = graph_of(
-        lambda g, x, i: g.apply(Gather(1), x, -(-i) if computed else i, name="pick"), x, good
+        lambda g, x, i: g.apply(Gather(1), x, (i + 1) - 1 if computed else i, name="pick"), x, good
     )
     bad = inputs | {"x1": np.array([0, index, 2])}
     refuses_then_answers(graph, bad, f"'pick'.*index {index} is out", inputs, x[:, good])
@@ -111,7 +111,7 @@ def test_stacked_lookups_share_a_launch(rng, computed, facts):
     sparse = np.array([[4, -11, 0, 8], [-1, 10, 6, 3], [0, 2, -2, -9]])
 
     def model(g, sparse):
-        sparse = -(-sparse) if computed else sparse
+        sparse = (sparse + 1) - 1 if computed else sparse
         rows = (g.apply(Gather(), t, sparse[:, n], name=f"table{n}") for n, t in enumerate(tables))
         return g.concat([row.reshape(-1, 1, 8) for row in rows], 1)
 

@@ -215,7 +215,7 @@ def test_sibling_products_are_merged(rng):
 def test_an_activation_moves_across_views(rng):
     text = "p = MatMul(x, w); r = Reshape(p, to); t = Transpose<perm=[1,2,0]>(r);"
     text += "a = Add(t, b); y = Relu(a)"
-    constants = {"w": normal(rng, 4, 6), "to": [0, 2, 3], "b": normal(rng, 3, 1)}
+    constants = {"w": normal(rng, 4, 6), "to": [0, 2, 3], "b": normal(rng, 2, 3, 1)}
     assert Spelled(text, {"x": normal(rng, 5, 4)}, constants).launches.total() == 1
 
 

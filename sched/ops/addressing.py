@@ -100,9 +100,8 @@ class Addressing:
             limit = int(self.reach(loops, block, total))
             walk[0] = wrapped(indices, limit).reshape(walk[0].shape)
         strides: Sequence[Extent] = (self.step, *self.stride)
-        return np.asarray(sum(p * int(s) for p, s in zip(walk, strides, strict=True))) + int(
-            self.offset
-        )
+        steps = (p * int(s) for p, s in zip(walk, strides, strict=True))
+        return np.asarray(sum(steps, int(self.offset)))
 
 
 @frozen

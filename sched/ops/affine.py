@@ -10,7 +10,7 @@ from clsched.graph import Value
 from clsched.ops.counting import Count
 from clsched.ops.elementwise import Cast, Elementwise
 from clsched.ops.views import Concat, Expand, Reshape, Take, Transpose
-from clsched.tensor import INT64, Kind, Shape, Storage, View, dense_strides
+from clsched.tensor import INT64, Array, Kind, Shape, Storage, View, dense_strides
 
 _MAX_DEPTH = 8
 """How far behind a tensor the search goes."""
@@ -79,8 +79,10 @@ def _of_contents(value: Value) -> Affine | None:
     numbers = value.array()
     if max(-int(numbers.min()), int(numbers.max())) >= 2**31:
         return None
-    differences = [np.diff(numbers.astype(INT64), axis=axis) for axis in range(value.rank)]
-    steps = tuple(int(each.flat[0]) if each.size else 0 for each in differences)
+    differences: list[Array] = [
+        np.diff(numbers.astype(INT64), axis=axis) for axis in range(value.rank)
+    ]
+    steps = tuple(int(each.max()) if each.size else 0 for each in differences)
     even = all((each == step).all() for each, step in zip(differences, steps, strict=True))
     return Affine(int(numbers.flat[0]), steps) if even else None
 

@@ -98,7 +98,7 @@ class Attention(Primitive):
         for mask, fill in zip(masks, self._fills([mask.dtype for mask in masks]), strict=True):
             scores = scores + mask if fill is None else np.where(mask, scores, fill)
         if self.causal is not None:
-            seen = np.tri(*scores.shape[-2:], int(self.causal), bool)
+            seen = np.tri(q.shape[-2], k.shape[-2], int(self.causal), bool)
             scores = np.where(seen, scores, self.future)
         (weights,) = Softmax().reference(scores)
         if self.zeroed:

@@ -53,7 +53,7 @@ class LoopGather(Primitive):
     def takes_epilogue(self) -> bool:  # type: ignore[override]
         return self._tiling() is not None
 
-    placeable = takes_epilogue  # type: ignore[assignment]
+    placeable = takes_epilogue
 
     def _tiling(self) -> Groups | None:
         """The output's axes for (iteration, *block), if the loop writes each element once."""

@@ -19,7 +19,7 @@ from clsched.kernel import render
 from clsched.ops.views import all_axes_but
 from clsched.plan import FAULT_WORDS, HostCall
 from clsched.site import Site
-from clsched.tensor import INT32, INT64, Array, TensorType, View
+from clsched.tensor import INT32, INT64, Array, TensorType, View, inverse, row_major
 
 
 def require_indices(*inputs: TensorType) -> None:
@@ -131,20 +131,35 @@ class JoinIndices(Primitive):
         return [all_axes_but(value.rank - 1, value.rank) for value in call.inputs]
 
     def lower(self, site: Site) -> None:
-        firsts = np.array([table.first for table in self.tables], INT32)
-        limits = np.array([table.rows for table in self.tables], np.uint64)
+        if all(map(site.on_host, site.inputs)):
+            self._on_host(site)
+        else:
+            self._on_device(site)
+
+    def _on_host(self, site: Site) -> None:
+        """A request waits for this, so it is a few calls whose inner loops are long."""
+        rank, joined = site.inputs[0].rank, len(site.inputs) > 1
+        order = (rank - 1, *range(rank - 1)) if joined else row_major(rank)
+        spread = (-1, *(1,) * (rank - 1)) if joined else (-1,)
+        firsts = np.array([table.first for table in self.tables], INT32).reshape(spread)
+        limits = np.array([table.rows for table in self.tables], np.uint64).reshape(spread)
+        shifted, back = firsts.any(), inverse(order)
 
         def prepare(_: Sizes, *parts: Array) -> Sequence[Array]:
-            indices = np.concatenate(parts, -1, dtype=INT64)
+            indices = np.concatenate(parts, dtype=INT64)
             if np.count_nonzero(indices.view(np.uint64) >= limits):
-                return [self.reference(indices)[0].astype(INT32)]
-            return [indices.astype(INT32) + firsts]
+                return [self.reference(indices.transpose(back))[0].transpose(order)]
+            offsets = indices.astype(INT32)
+            return [np.add(offsets, firsts, offsets) if shifted else offsets]
 
+        target = View.fresh(INT32, site.outputs[0].shape, order)
+        reads = tuple(view.transposed(order) for view in site.inputs)
+        site.host(HostCall(prepare, reads, (target.transposed(order),), target.size))
+        site.outputs = [target]
+
+    def _on_device(self, site: Site) -> None:
         (target,) = site.outputs
-        if all(map(site.on_host, site.inputs)):
-            site.host(HostCall(prepare, tuple(site.inputs), (target,), target.size))
-            return
-        ranges, start = site.table(np.stack([firsts, limits.astype(INT32)], -1)), 0
+        ranges, start = site.table(np.array([(t.first, t.rows) for t in self.tables], INT32)), 0
         for part in site.inputs:
             count, last = int(part.shape[-1]), part.rank - 1
             cells = [_check(site, t.rows, t.label) for t in self.tables[start : start + count]]

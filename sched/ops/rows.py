@@ -46,9 +46,8 @@ class Rows:
         reduced = tuple(n for n, axis in enumerate(order) if axis in axes)
         last = max((n for n in reduced if not same(source.shape[order[n]], 1)), default=-1)
         kept = [n for n in range(source.rank) if n not in reduced]
-        groups = (tuple(n for n in kept if n < last), reduced)
         columns = tuple(n for n in kept if n > last)
-        groups += (columns,) if columns else ()
+        groups = (tuple(n for n in kept if n < last), reduced, columns)[: 3 if columns else 2]
         extents = tuple(product(source.shape[order[n]] for n in group) for group in groups)
 
         width = device.vector_width if vectors else 1

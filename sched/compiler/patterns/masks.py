@@ -101,7 +101,8 @@ def _causal_offset(mask: Mask) -> Extent | None:
 def _triangle(table: Value) -> int | None:
     contents = np.atleast_2d(table.array() != 0)
     offset = int(contents[(0,) * (contents.ndim - 1)].sum()) - 1
-    return offset if (contents == np.tri(*contents.shape[-2:], offset, bool)).all() else None
+    rows, columns = contents.shape[-2:]
+    return offset if (contents == np.tri(rows, columns, offset, bool)).all() else None
 
 
 def _comparison(condition: Value) -> Extent | None:

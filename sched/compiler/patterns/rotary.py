@@ -18,10 +18,7 @@ def rotary_embedding(call: Call, _: Mapping[Value, int]) -> Value | None:
                 if not _is_turned(swapped, x) or not same_shape(x.shape, value.shape):
                     continue
                 if all(same_shape(each.shape[-1:], x.shape[-1:]) for each in (cos, sin)):
-                    pairs = (
-                        Reshape((*v.shape[:-1], 2, x.shape[-1] // 2))(v) for v in (x, cos, sin)
-                    )
-                    return Reshape(value.shape)(rotated(*pairs, axis=-2))
+                    return Reshape(value.shape)(rotated(_halves(x), _halves(cos), _halves(sin), -2))
     return None
 
 
@@ -33,3 +30,7 @@ def _is_turned(value: Value, x: Value) -> bool:
         part.call and part.call.inputs == (x,) and part.call.op == Take(x.rank - 1, start, half)
         for part, start in ((negated[0] if negated else x, half), (value.call.inputs[1], 0))
     )
+
+
+def _halves(value: Value) -> Value:
+    return Reshape((*value.shape[:-1], 2, value.shape[-1] // 2))(value)
