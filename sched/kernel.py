@@ -130,7 +130,7 @@ def _finalize(context: jinja2.runtime.Context, value: object) -> object:
 
 
 @functools.cache
-def _templates() -> jinja2.Environment:
+def templates() -> jinja2.Environment:
     folder = files("clsched.kernels")
     environment = jinja2.Environment(
         loader=jinja2.FunctionLoader(lambda name: folder.joinpath(name).read_text("utf-8")),
@@ -146,7 +146,7 @@ def _templates() -> jinja2.Environment:
 
 def render(template: str, context: Mapping[str, Any]) -> str:
     """Fill in a file of kernels/."""
-    return _templates().get_template(template).render(context)
+    return templates().get_template(template).render(context)
 
 
 def program_source(launches: Iterable[Launch], device: DeviceInfo) -> str:

@@ -7,7 +7,7 @@ import math
 import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
-from typing import Protocol, TypeAlias
+from typing import Protocol, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -23,6 +23,7 @@ from clsched.tensor import Array
 
 Choices: TypeAlias = Mapping[str, str]
 Decisions: TypeAlias = Mapping[str, Sequence[str]]
+_K = TypeVar("_K")
 
 _MARGIN = 0.97
 """A candidate must beat the default by more than the noise."""
@@ -70,9 +71,12 @@ async def tune(
     """A choice for each of the plan's open decisions. `progress` gets the share that is done."""
     kernels = {k: c for k, c in undecided(plan, known).items() if not k.startswith(SCHEDULE)}
     chosen = await _Rounds(bench, known, kernels).run(progress) if kernels else {}
-    if len(undecided(plan, known)) > len(kernels):
-        chosen |= await _tune_schedule(bench, {**known, **chosen})
-    return chosen
+    defaults = {key: candidates[0] for key, candidates in kernels.items()}
+    schedules = {k: c for k, c in undecided(plan, known).items() if k not in kernels}
+    # Kernels were timed apart. In a chain, or beside each other, the defaults may still win.
+    rivals = [defaults | {key: candidates[0] for key, candidates in schedules.items()}]
+    rivals += [chosen | {key: choice} for key in schedules for choice in schedules[key]] or [chosen]
+    return await _race(bench, known, [r for n, r in enumerate(rivals) if r not in rivals[:n]])
 
 
 class _Rounds:
@@ -135,47 +139,49 @@ class _Rounds:
                 break
         totals: dict[str | None, float] = {}
         for step, seconds in zip(steps, best, strict=True):
-            key = step.decision
-            if key in self._decisions:
-                self._owners[step.label] = key
-            elif key:  # A decision within a candidate counts towards that candidate.
-                key = self._owners.get(step.label)
-            totals[key] = totals.get(key, 0.0) + seconds
+            owner = step.decision
+            if owner in self._decisions:
+                self._owners[step.label] = owner
+            elif owner:  # A decision within a candidate counts towards that candidate.
+                owner = self._owners.get(step.label)
+            totals[owner] = totals.get(owner, 0.0) + seconds
         for key, candidate in trial.items():
             if key in totals:
                 self._seconds[key][candidate] = totals[key]
 
 
-async def _tune_schedule(bench: Bench, known: Choices) -> dict[str, str]:
+async def _race(bench: Bench, known: Choices, rivals: list[dict[str, str]]) -> dict[str, str]:
     """Whole requests, taking turns so that a drift in the machine's speed favours none."""
-    chosen = {}
-    default = await bench.load(known, serial=False)
-    for key, candidates in undecided(default.script.plan, known).items():
-        if not key.startswith(SCHEDULE):
-            continue
-        bindings = {candidates[0]: default}
-        for candidate in candidates[1:]:
-            try:
-                binding = await bench.load({**known, key: candidate}, serial=False)
-                await bench.run(binding)
-                bindings[candidate] = binding
-            except Error as error:
-                log("warning", "skipped a candidate", candidate=candidate, error=str(error))
-        times: dict[str, list[float]] = {candidate: [] for candidate in bindings}
-        start = time.perf_counter()
-        for repeat in range(_REQUEST_REPEATS):
-            for candidate, binding in bindings.items():
-                began = time.perf_counter()
-                await bench.run(binding)
-                times[candidate].append(time.perf_counter() - began)
-            if repeat >= 2 and time.perf_counter() - start > _SECONDS * len(bindings):
-                break
-        chosen[key] = _fastest(candidates[0], {c: statistics.median(t) for c, t in times.items()})
-    return chosen
+    if len(rivals) == 1:
+        return rivals[0]
+    bindings = {}
+    for number, rival in enumerate(rivals):
+        try:
+            binding = await bench.load({**known, **rival}, serial=False)
+            await bench.run(binding)
+            bindings[number] = binding
+        except Error as error:
+            if not number:
+                raise
+            log("warning", "skipped a candidate", candidate=rival, error=str(error))
+    times: dict[int, list[float]] = {number: [] for number in bindings}
+    start = time.perf_counter()
+    for repeat in range(_REQUEST_REPEATS):
+        for number, binding in bindings.items():
+            began = time.perf_counter()
+            await bench.run(binding)
+            times[number].append(time.perf_counter() - began)
+        if repeat >= 2 and time.perf_counter() - start > _SECONDS * len(bindings):
+            break
+    winner = _fastest(0, {number: statistics.median(each) for number, each in times.items()}, 1)
+    # Other kernels can bring other decisions, which must not be left for the next warm-up.
+    chosen = {**known, **rivals[winner]}
+    left = undecided(bindings[winner].script.plan, chosen)
+    return rivals[winner] | {key: candidates[0] for key, candidates in left.items()}
 
 
-def _fastest(default: str, seconds: Mapping[str, float]) -> str:
-    weighed = {name: time * (_MARGIN if name == default else 1) for name, time in seconds.items()}
+def _fastest(default: _K, seconds: Mapping[_K, float], margin: float = _MARGIN) -> _K:
+    weighed = {name: time * (margin if name == default else 1) for name, time in seconds.items()}
     return min(weighed, key=weighed.__getitem__, default=default)
 
 

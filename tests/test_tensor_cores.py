@@ -35,7 +35,7 @@ def nvidia(native, monkeypatch):
         return {}
     if "pthread" in native.name or native.name.startswith("cpu-"):
         pytest.skip("PoCL takes minutes to build the emulation's many barriers")
-    templates = kernel._templates()
+    templates = kernel.templates()
 
     def emulated(name):
         if name == "ptx.cl":
@@ -47,7 +47,7 @@ def nvidia(native, monkeypatch):
         return text
 
     overlay = templates.overlay(loader=jinja2.FunctionLoader(emulated))
-    monkeypatch.setattr(kernel, "_templates", lambda: overlay)
+    monkeypatch.setattr(kernel, "templates", lambda: overlay)
     monkeypatch.setattr("clsched.ptx.finished", lambda binary: binary)
     facts = ("kind", "compute_units", "max_threads", "local_bytes", "vector_width", "ptx")
     return {fact: getattr(HOPPER, fact) for fact in facts}

@@ -140,8 +140,8 @@ def _chain(
         share = ceil_div(typical(launch.tiles), _RESIDENT * device.compute_units)
         tickets = ceil_div(launch.tiles, max(share, 1))
         arguments = [spelled(argument) for argument in launch.arguments]
-        numbers = map(code.number, (total, tickets, launch.tiles))
-        links.append(_Link(launch, stage.waits, arguments, *numbers, repeats=share > 1))
+        first, count, tiles = map(code.number, (total, tickets, launch.tiles))
+        links.append(_Link(launch, stage.waits, arguments, first, count, tiles, share > 1))
         bodies[launch.name].append(number)
         total += tickets
     stage_bytes = -(-max(stage.launch.local_bytes for stage in stages) // 16) * 16

@@ -71,7 +71,7 @@ def _choose(draft: Draft, schedule: "_Schedule", placements: dict[str, _Placemen
     if len(candidates) == 1:
         return candidates[0]
     # Not the launches, which depend on other decisions.
-    work = sorted({(step.label, step.decision or "") for step in draft.steps})
+    work = sorted({step.label for step in draft.steps})
     sizes = [typical(a.storage.size) for a in actions if isinstance(a, Upload | Download)]
     return draft.decide(f"{SCHEDULE} {digest(work, sizes, draft.half).hex()}", tuple(candidates))
 

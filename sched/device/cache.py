@@ -14,12 +14,15 @@ LIMIT_BYTES = 1 << 30
 _CHECKSUM_BYTES = 32
 
 
+def folder(kind: str) -> Path:
+    return Path(os.environ.get("CLSCHED_CACHE") or platformdirs.user_cache_dir("clsched"), kind)
+
+
 class Cache:
     """One folder of entries for a device and driver."""
 
     def __init__(self, kind: str, identity: str) -> None:
-        root = os.environ.get("CLSCHED_CACHE") or platformdirs.user_cache_dir("clsched")
-        self._folder = Path(root, kind)
+        self._folder = folder(kind)
         self._identity = identity
         self._written = LIMIT_BYTES  # So that the first write prunes.
 

@@ -4,24 +4,33 @@ import contextlib
 import ctypes
 import functools
 import hashlib
+import itertools
+import sys
 import threading
 import time
 import weakref
 from collections.abc import Iterable, Sequence
 from ctypes import byref, c_char_p, c_size_t, c_void_p
 from importlib.resources import files
+from queue import SimpleQueue
+from typing import TypeAlias
 
+import jinja2
 import pyopencl as cl
+from jinja2.bccache import Bucket
 
 from clsched import ptx
 from clsched.device import api
+from clsched.device.builders import Builder, builder, most_builders
 from clsched.device.cache import Cache
 from clsched.device.workers import CORES, Workers
 from clsched.errors import DeviceError
-from clsched.kernel import DeviceInfo, Launch, program_source
+from clsched.kernel import DeviceInfo, Launch, program_source, templates
 from clsched.log import log
 
 _LOG_CHARACTERS = 4000
+_BODIES_A_BUILDER = 6
+"""So many kernels take about as long to build as a process does to start."""
 
 
 class Program:
@@ -47,6 +56,24 @@ class Program:
         return binary.raw
 
 
+class _StoredTemplates(jinja2.BytecodeCache):
+    """Parsing the kernels' templates takes longer than compiling a model with them."""
+
+    def __init__(self) -> None:
+        settings = files("clsched").joinpath("kernel.py").read_text("utf-8")
+        identity = hashlib.sha256(f"{sys.version} {jinja2.__version__} {settings}".encode())
+        self._cache = Cache("templates", identity.hexdigest())
+
+    def load_bytecode(self, bucket: Bucket) -> None:
+        bucket.bytecode_from_string(self._cache.read(bucket.key) or b"")
+
+    def dump_bytecode(self, bucket: Bucket) -> None:
+        self._cache.write(bucket.key, bucket.bytecode_to_string())
+
+
+_Built: TypeAlias = dict[str, Program | DeviceError]
+
+
 class Programs:
     """A device's programs, by the names of their launches."""
 
@@ -61,15 +88,17 @@ class Programs:
         self._cache = Cache("programs", f"{identity} {self._options!r}")
         # PoCL has a cache of its own, and would compile each kernel twice to hand out a binary.
         self._stores = device.platform.name not in ("Portable Computing Language", "Oclgrind")
+        self._builds_serially = "cl_nv_compiler_options" in device.extensions.split()
+        templates().bytecode_cache = _StoredTemplates()
         self._live = weakref.WeakValueDictionary[tuple[DeviceInfo, str], Program]()
         self._lock = threading.Lock()
         self.built = 0
         """How many programs were compiled from source."""
 
-    def get(self, launches: Iterable[Launch], info: DeviceInfo) -> dict[str, Program | DeviceError]:
+    def get(self, launches: Iterable[Launch], info: DeviceInfo) -> _Built:
         """For each launch's name, its program or why it has none."""
         distinct = {launch.name: launch for launch in launches}
-        found: dict[str, Program | DeviceError] = {}
+        found: _Built = {}
         with self._lock:
             found.update((name, p) for name in distinct if (p := self._live.get((info, name))))
         if len(found) == len(distinct):
@@ -85,14 +114,19 @@ class Programs:
             found.update((name, program) for name in names if program)
 
         missing = [launch for name, launch in distinct.items() if name not in found]
-        shares = _shares(missing)
-        for built in self._workers.map(lambda share: self._build(share, info), shares, CORES):
+        for built in self._build_all(_shares(missing), info):
             found.update(built)
         with self._lock:
             self._live.update({(info, n): p for n, p in found.items() if isinstance(p, Program)})
         seconds = time.perf_counter() - start
         log("info", "built kernels", compiled=len(missing), stored=len(stored), seconds=seconds)
         return found
+
+    def compiled(self, source: str, *, finishes: bool) -> tuple[Program, bytes]:
+        """The program, and a binary to store if this driver's are stored."""
+        program = self.from_source(source)
+        binary = program.binary() if self._stores or finishes else b""
+        return self.from_binary(ptx.finished(binary)) if finishes else program, binary
 
     def from_source(self, source: str) -> Program:
         texts = (c_char_p * 1)(source.encode())
@@ -123,20 +157,50 @@ class Programs:
                 return self.from_binary(ptx.finished(binary) if info.ptx else binary)
         return None
 
+    def _build_all(self, shares: Sequence[Sequence[Launch]], info: DeviceInfo) -> list[_Built]:
+        if not self._builds_serially:
+            return self._workers.map(functools.partial(self._build, info), shares, CORES)
+        todo, built = iter(shares), SimpleQueue[_Built | Exception]()
+
+        def work(elsewhere: Builder | None) -> None:
+            for share in todo:
+                try:
+                    built.put(self._build(info, share, elsewhere))
+                except Exception as error:
+                    built.put(error)
+
+        def assist(seat: int) -> None:
+            with contextlib.suppress(OSError, EOFError), builder(self._device, seat) as elsewhere:
+                work(elsewhere)
+
+        bodies = sum(map(_bodies, itertools.chain(*shares)))
+        wanted = min(len(shares) - 1, bodies // _BODIES_A_BUILDER - 1)
+        for seat in range(min(wanted, most_builders(self._device))):
+            self._workers.start(functools.partial(assist, seat))
+        work(None)
+        results = [built.get() for _ in shares]
+        if errors := [result for result in results if isinstance(result, Exception)]:
+            raise errors[0]
+        return [result for result in results if isinstance(result, dict)]
+
     def _build(
-        self, launches: Sequence[Launch], info: DeviceInfo
-    ) -> dict[str, Program | DeviceError]:
-        source = program_source(launches, info)
+        self, info: DeviceInfo, launches: Sequence[Launch], elsewhere: Builder | None = None
+    ) -> _Built:
+        source, finishes = program_source(launches, info), bool(info.ptx)
         try:
-            program = self.from_source(source)
-            binary = program.binary() if self._stores or info.ptx else b""
-            if info.ptx:
-                program = self.from_binary(ptx.finished(binary))
+            binary = b""
+            if elsewhere:
+                with contextlib.suppress(OSError, EOFError):
+                    binary = elsewhere.binary(source, finishes=finishes)
+            if binary:
+                program = self.from_binary(ptx.finished(binary) if finishes else binary)
+            else:
+                program, binary = self.compiled(source, finishes=finishes)
         except DeviceError as error:
             if len(launches) == 1:
                 return {launches[0].name: error}
             half = len(launches) // 2
-            return self._build(launches[:half], info) | self._build(launches[half:], info)
+            return self._build(info, launches[:half]) | self._build(info, launches[half:])
         self.built += 1
         if self._stores:
             key = hashlib.sha256(source.encode()).digest()
@@ -156,6 +220,10 @@ def _shares(launches: Sequence[Launch]) -> list[list[Launch]]:
     for launch in sorted(launches, key=lambda launch: (-len(launch.stages), -len(launch.body))):
         kin.setdefault(launch.name if launch.stages else launch.definitions, []).append(launch)
     return [each[n::CORES] for each in kin.values() for n in range(min(CORES, len(each)))]
+
+
+def _bodies(launch: Launch) -> int:
+    return len({stage.launch.name for stage in launch.stages}) or 1
 
 
 def _entry(name: str, info: DeviceInfo) -> str:

@@ -33,6 +33,13 @@ def pixels_a_chunk(problem: Product, dtype: DType) -> int:
     return 2 if paired and 2 * problem.channels * dtype.itemsize <= CHUNK_BYTES else 1
 
 
+def padded_depth(problem: Product, dtype: DType) -> Extent:
+    """The depth of what `in_chunks` gives."""
+    pixels, chunk = pixels_a_chunk(problem, dtype), CHUNK_BYTES // dtype.itemsize
+    *outer, last = [axis.taps for axis in problem.window] or [1]
+    return product(outer) * -(-last // pixels) * ceil_div(problem.channels * pixels, chunk) * chunk
+
+
 def in_chunks(problem: Product, site: Site, dtype: DType) -> Product:
     """Copy the source, and pad its channels and the weights' with zeros."""
     pixels = pixels_a_chunk(problem, dtype)

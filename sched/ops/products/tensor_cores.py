@@ -2,22 +2,25 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
-from collections.abc import Iterator
+from typing import Any
 
 from attrs import evolve, frozen
 
-from clsched.extent import Sym, ceil_div, multiple_of, product, same, typical
-from clsched.kernel import DeviceInfo, render
-from clsched.ops.products.chunks import in_chunks, is_in_chunks
+from clsched.extent import Sym, ceil_div, multiple_of, product, typical
+from clsched.kernel import CHAIN_THREADS, DeviceInfo, render
+from clsched.ops.products.chunks import in_chunks, is_in_chunks, padded_depth
 from clsched.ops.products.problem import Product
 from clsched.ops.weights import WeightLayout
 from clsched.site import Site
 from clsched.tensor import FLOAT16, FLOAT32, INT32, DType, Kind, Storage, View
 
 _LINE_BYTES = 128
-_CANDIDATES = 8
+_CANDIDATES = 6
+_FILL, _MERGE = 2, 2.0
+_CHAIN_REGISTERS = 65536 // (2 * CHAIN_THREADS)
 _TAP_BITS = 30
 """The taps of the padded axes share a word with two flags."""
 
@@ -26,17 +29,16 @@ _WARP_TILINGS = (
     (128, 16, 8, 1, 3), (128, 32, 8, 1, 3), (128, 64, 4, 2, 3), (128, 128, 2, 4, 3),
 )  # fmt: skip
 _HALF_TILINGS = (
-    (64, 16, 4, 1, 10), (64, 32, 4, 1, 9), (64, 32, 4, 2, 9), (64, 64, 4, 1, 3), (64, 64, 4, 2, 7),
-    (64, 128, 4, 2, 3), (128, 16, 8, 1, 3), (128, 32, 8, 1, 3), (128, 32, 8, 1, 5),
-    (128, 64, 8, 1, 3), (128, 96, 8, 1, 4), (128, 128, 8, 1, 3), (128, 128, 8, 1, 6),
-    (128, 160, 8, 1, 5), (128, 192, 8, 1, 5), (128, 256, 8, 1, 4), (256, 128, 8, 1, 4),
-    (64, 128, 4, 1, 3), (64, 96, 4, 1, 3), (128, 64, 8, 1, 4), (64, 128, 4, 2, 4), (64, 192, 4, 2, 3),
-    (64, 256, 4, 2, 5), (256, 64, 8, 1, 5), (64, 64, 4, 1, 4), (128, 48, 8, 1, 4), (64, 32, 4, 1, 4),
+    (64, 16, 4, 1, 10), (64, 32, 4, 1, 9), (64, 64, 4, 1, 3), (64, 64, 4, 1, 4), (64, 64, 4, 2, 7),
+    (64, 96, 4, 1, 3), (64, 128, 4, 1, 3), (64, 128, 4, 2, 4), (128, 16, 8, 1, 3),
+    (128, 32, 8, 1, 3), (128, 48, 8, 1, 4), (128, 64, 8, 1, 3), (128, 64, 8, 1, 4),
+    (128, 96, 8, 1, 4), (128, 128, 8, 1, 3), (128, 128, 8, 1, 6), (128, 192, 8, 1, 5),
+    (128, 256, 8, 1, 4), (256, 64, 8, 1, 5), (256, 128, 8, 1, 4),
 )  # fmt: skip
 _FLOAT_TILINGS = (
-    (64, 16, 4, 1, 8), (64, 32, 4, 1, 6), (64, 32, 4, 2, 6), (64, 64, 4, 1, 3), (64, 64, 4, 2, 5),
-    (64, 128, 4, 2, 3), (128, 16, 8, 1, 4), (128, 32, 8, 1, 4), (128, 64, 8, 1, 3),
-    (128, 48, 8, 1, 4), (128, 96, 8, 1, 4), (128, 128, 8, 1, 4), (64, 32, 4, 1, 3),
+    (64, 16, 4, 1, 8), (64, 32, 4, 1, 3), (64, 32, 4, 1, 6), (64, 32, 4, 2, 6), (64, 64, 4, 1, 3),
+    (64, 64, 4, 2, 5), (128, 16, 8, 1, 4), (128, 32, 8, 1, 4), (128, 48, 8, 1, 4),
+    (128, 64, 8, 1, 3), (128, 96, 8, 1, 4), (128, 128, 8, 1, 4),
 )  # fmt: skip
 
 
@@ -87,7 +89,7 @@ class TensorCores:
         variant = self if refills else evolve(self, stages=stages + 1, lag=0)
 
         code = site.code()
-        shared = {}
+        shared: dict[str, Any] = {}
         if self.splits > 1:
             count = product(grid[:-1])
             parts = View.fresh(FLOAT32, (count * self.splits * self.rows * self.columns,))
@@ -128,8 +130,9 @@ class TensorCores:
             out=problem.write_result(code),
             **shared,
         )
-        roomy = self.registers(problem.half) > 65536 // (2 * self.threads)
-        site.emit(evolve(launch, resident=0 if roomy else 2, chainable=not roomy))
+        registers = self.registers(problem.half)
+        resident = 2 if 2 * self.threads * registers <= 65536 else 0
+        site.emit(evolve(launch, resident=resident, chainable=registers <= _CHAIN_REGISTERS))
 
 
 def _operand_dtype(problem: Product) -> DType:
@@ -140,51 +143,91 @@ def _can_copy(problem: Product) -> bool:
     return is_in_chunks(problem.source, _operand_dtype(problem))
 
 
-def tilings(half: bool, device: DeviceInfo) -> Iterator[TensorCores]:
+@functools.cache
+def tilings(half: bool, device: DeviceInfo) -> list[TensorCores]:
     """Rows, columns, warps down and across, and stages. Most fit twice in local memory."""
     if device.ptx != 90:
-        yield from (TensorCores(*tiling) for tiling in _WARP_TILINGS)
+        found = [TensorCores(*tiling) for tiling in _WARP_TILINGS]
     elif half:
-        yield from (TensorCores(*t, warpgroups=True, lag=int(t[-1] > 3)) for t in _HALF_TILINGS)
+        found = [TensorCores(*t, warpgroups=True, lag=int(t[-1] > 3)) for t in _HALF_TILINGS]
     else:
-        yield from (TensorCores(*tiling, warpgroups=True) for tiling in _FLOAT_TILINGS)
+        found = [TensorCores(*tiling, warpgroups=True) for tiling in _FLOAT_TILINGS]
+    room = device.local_bytes // _LINE_BYTES
+    return [evolve(t, stages=min(t.stages, room // (t.rows + t.columns))) for t in found]
 
 
-def _microseconds(variant: TensorCores, problem: Product, device: DeviceInfo) -> float:
-    """An estimate, fitted to an H100."""
-    line = _LINE_BYTES // _operand_dtype(problem).itemsize
-    batches, rows, columns, depth = map(
-        typical, (problem.batches, problem.rows, problem.columns, problem.depth)
-    )
-    steps = math.ceil(depth / line / variant.splits)
-    tiles = batches * math.ceil(rows / variant.rows) * math.ceil(columns / variant.columns)
-    rounds = math.ceil(tiles * variant.splits / device.compute_units)
-    area = variant.rows * variant.columns
-    loading = (variant.rows + variant.columns) * _LINE_BYTES / 60e3
-    rate = 2.5e6 if variant.warpgroups else 1.5e6 if problem.half else 0.25e6
-    step = 0.03 + max(loading, area * line / rate)
-    merging = 1.5 + variant.splits * area * 4 / 50e3 if variant.splits > 1 else 0
-    return rounds * (0.5 + steps * step + area / 10e3 + merging)
+class _Estimates:
+    """Microseconds, fitted to timings of 1,500 pairs of a layer and a variant on an H100."""
+
+    def __init__(self, problem: Product, device: DeviceInfo) -> None:
+        self._half, self._device = problem.half, device
+        dtype = _operand_dtype(problem)
+        self._line = _LINE_BYTES // dtype.itemsize
+        self._extents = [typical(n) for n in (problem.batches, problem.rows, problem.columns)]
+        self._depths = {False: typical(problem.depth), True: typical(padded_depth(problem, dtype))}
+        self._gathers = not _can_copy(problem)
+        self._source_bytes = _bytes(problem.source)
+        views = (problem.result.view, *(view for _, view in problem.result.operands))
+        self._result_bytes = sum(map(_bytes, views))
+
+    def tiles(self, variant: TensorCores) -> int:
+        batches, rows, columns = self._extents
+        return batches * -(-rows // variant.rows) * -(-columns // variant.columns) * variant.splits
+
+    def steps(self, variant: TensorCores) -> int:
+        return -(-self._depths[variant.aligns] // (self._line * variant.splits))
+
+    def microseconds(self, v: TensorCores) -> float:
+        """A smooth maximum of three limits: a unit's rate, its groups' latency, and memory."""
+        device, steps, area, lines = (
+            self._device,
+            self.steps(v),
+            v.rows * v.columns,
+            v.rows + v.columns,
+        )
+        multiplying = (1.5e-5 if self._half else 5.7e-5) * (1 if v.warpgroups else 2)
+        step = math.hypot(1.4e-3 * lines, multiplying * area)
+        if self._gathers and not v.aligns:
+            step += 1e-4 * v.rows * self._line
+        storing = 3e-5 * area * self._result_bytes / max(math.prod(self._extents), 1)
+        alone = max(step + (0.04 if self._half else 0.2), 0.36 / (v.stages - 1 - v.lag))
+        merging = _MERGE + 2.4e-5 * area * v.splits if v.splits > 1 else 0
+
+        local_bytes = min(v.stages, steps) * lines * _LINE_BYTES + 1024
+        registers = v.threads * min(255, v.registers(self._half))
+        resident = max(
+            1, min(device.local_bytes // local_bytes, 65536 // registers, 2048 // v.threads)
+        )
+        queued = math.ceil(self.tiles(v) / device.compute_units)
+        limits = (
+            queued * (0.03 + steps * step + storing),
+            math.ceil(queued / resident) * (0.8 + steps * alone + storing + merging),
+            3.4e-5 * (self._source_bytes + self._result_bytes) / device.compute_units,
+        )
+        total: float = sum(limit**4 for limit in limits) ** 0.25
+        if v.aligns:
+            total += 5 + 1.6e-6 * self._source_bytes
+        chainable = (
+            v.registers(self._half) <= _CHAIN_REGISTERS and 2 * local_bytes < device.local_bytes
+        )
+        return total + (0 if chainable else 2)  # It would need a launch of its own.
+
+
+def _bytes(view: View) -> int:
+    return min(typical(view.size), typical(view.storage.size)) * view.dtype.itemsize
 
 
 def variants(problem: Product, device: DeviceInfo) -> list[TensorCores]:
     if not device.ptx or sum(a.taps for a in problem.window if a.padded) > _TAP_BITS:
         return []
-    steps = typical(problem.depth) * _operand_dtype(problem).itemsize // _LINE_BYTES
-    candidates = []
+    estimates, candidates = _Estimates(problem, device), []
     for tiling in tilings(problem.half, device):
-        fitting = device.local_bytes // ((tiling.rows + tiling.columns) * _LINE_BYTES)
-        tiling = evolve(tiling, stages=min(tiling.stages, fitting))
-        down = math.ceil(typical(problem.rows) / tiling.rows)
-        tiles = (
-            typical(problem.batches) * down * math.ceil(typical(problem.columns) / tiling.columns)
-        )
+        tiles, steps = estimates.tiles(tiling), estimates.steps(tiling)
         candidates += [
-            evolve(tiling, splits=splits)
+            evolve(tiling, splits=splits, aligns=aligns)
             for splits in (1, 2, 3, 4, 6, 8, 12, 16)
-            if splits == 1 or (tiles * splits <= 2 * device.compute_units and steps >= 2 * splits)
+            if splits == 1
+            or (tiles * splits <= _FILL * device.compute_units and steps >= 2 * splits)
+            for aligns in ((False,) if _can_copy(problem) else (False, True))
         ]
-    if not _can_copy(problem):
-        candidates += [evolve(variant, aligns=True) for variant in candidates]
-    candidates.sort(key=lambda variant: _microseconds(variant, problem, device))
-    return candidates[:_CANDIDATES]
+    return sorted(candidates, key=estimates.microseconds)[:_CANDIDATES]

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from os import getenv as E
 
 import numpy as np
-from os import getenv as E
 from attrs import evolve, frozen
 
 from clsched.codegen import Code, worth_prefetching
