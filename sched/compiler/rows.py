@@ -12,8 +12,10 @@ from collections.abc import Mapping, Sequence
 import attrs
 from attrs import evolve, frozen
 
-from clsched.compiler import Signature, simplified
+from clsched.compiler import Signature
+from clsched.compiler.fold import fold
 from clsched.compiler.rewrite import live_calls
+from clsched.compiler.trace import trace
 from clsched.errors import Error
 from clsched.extent import Extent, Scope, product, substitute, traced, variables
 from clsched.graph import Call, Graph, Undecided, Value
@@ -53,7 +55,7 @@ def prove(graph: Graph, shapes: Sequence[Sequence[int]]) -> Proof:
     signature, values = Signature.of(graph, shapes)
     scope, inputs = signature.inputs(graph, values)
     try:
-        outputs = simplified(graph, inputs)
+        outputs = fold(trace(graph, inputs))
     except Undecided as error:
         raise Unproven("its shapes or its control flow depend on its data") from error
     except Error as error:

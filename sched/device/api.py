@@ -5,7 +5,7 @@ Arguments go unconverted: pass a handle as `c_void_p` and a size as `c_size_t`.
 
 import ctypes
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from ctypes import byref, c_int, c_size_t, c_uint64, c_void_p
 from typing import Any, Protocol
 
@@ -25,6 +25,7 @@ quick = ctypes.PyDLL(_LIBRARY)
 ZERO = c_size_t(0)
 INT_BYTES, HANDLE_BYTES = c_size_t(4), c_size_t(ctypes.sizeof(c_void_p))
 _EXECUTION_STATUS = int(cl.event_info.COMMAND_EXECUTION_STATUS)
+_COMMAND_QUEUE = int(cl.event_info.COMMAND_QUEUE)
 
 
 class _Wrapped(Protocol):
@@ -70,6 +71,16 @@ def has_ended(event: c_void_p) -> bool:
     state = c_int()
     status = quick.clGetEventInfo(event, _EXECUTION_STATUS, INT_BYTES, byref(state), None)
     return bool(status) or state.value <= 0
+
+
+def submit(events: Iterable[_Wrapped]) -> None:
+    """Flush the queues of a caller's events. That of one which has ended may be gone."""
+    for event in map(handle, events):
+        if not has_ended(event):
+            queue = c_void_p()
+            quick.clGetEventInfo(event, _COMMAND_QUEUE, HANDLE_BYTES, byref(queue), None)
+            if queue:  # A user event has none.
+                quick.clFlush(queue)
 
 
 def timestamp(event: int | None, moment: int) -> float:

@@ -22,6 +22,9 @@ numbers = itertools.count()
 class Merger(Protocol):
     """Joins requests whose inputs differ only along the first axis. It must not block."""
 
+    most: int
+    """The most rows in a batch."""
+
     def limit(self, wanted: int) -> int:
         """How many rows can be joined now, given that so many are waiting."""
 
@@ -113,7 +116,8 @@ class Tenant:
         first = self.first()
         requests, binding = [first], first.binding
         if (merger := first.merger) and len(peers := self._peers[merger, first.priority]) > 1:
-            limit, rows, joined = merger.limit(len(peers) * first.rows), 0, []
+            wanted = sum([peer.rows for peer in itertools.islice(peers.values(), merger.most)])
+            limit, rows, joined = merger.limit(wanted), 0, []
             for peer in peers.values():
                 if rows + peer.rows > limit:
                     break

@@ -13,7 +13,7 @@ from contextlib import AbstractAsyncContextManager
 from functools import partial
 from typing import TYPE_CHECKING, Any, Self
 
-from clsched.engine.settings import Kept, ModelSource, Settings
+from clsched.engine.settings import Kept, ModelSource, Settings, require_positive
 from clsched.errors import EngineClosed
 from clsched.outcome import backend_of, current_loop, offload
 
@@ -130,10 +130,11 @@ class Engine:
         model = self._open
         from clsched.engine.stream import Results
 
-        if in_flight < 1:
-            raise ValueError(f"in_flight must be a positive integer, not {in_flight!r}")
+        require_positive("in_flight", in_flight)
+        if isinstance(source, Mapping):
+            raise TypeError("a stream takes an iterable of requests: pass one request to `run`")
         run = partial(self.run, priority=priority, keep_on_device=keep_on_device)
-        return Results(model, run, in_flight).fed(source)
+        return Results(model, run, int(in_flight)).fed(source)
 
     async def warmup(
         self,

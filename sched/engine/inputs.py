@@ -78,7 +78,7 @@ def converted(spec: TensorSpec, value: Any, device: Device) -> Any:
     if is_on_device(value):
         return _device_array(spec, value, device)
     try:
-        array = np.asarray(value.detach() if hasattr(value, "detach") else value)
+        array = np.asarray(_plain(value))
     except (TypeError, ValueError, RuntimeError) as error:
         raise InputError(f"input {spec.name!r} is not an array: {error}") from error
     check_shape(spec, array.shape)
@@ -87,6 +87,16 @@ def converted(spec: TensorSpec, value: Any, device: Device) -> Any:
     if array.size * spec.dtype.itemsize > device.memory_budget:
         raise InputError(f"input {spec.name!r} is larger than the memory budget of {device.name}")
     return np.asarray(array, order="C") if array.dtype == spec.dtype else _cast(spec, array)
+
+
+def _plain(value: Any) -> Any:
+    """What NumPy can read without losing anything."""
+    if hasattr(value, "detach"):  # A torch tensor. NumPy lacks its narrow floats.
+        narrow = value.is_floating_point() and value.element_size() < 4
+        return value.detach().float() if narrow else value.detach()
+    if isinstance(value, np.ndarray) and np.any(getattr(value, "mask", False)):
+        raise ValueError("it has masked values: use .filled()")
+    return value
 
 
 def check_shape(spec: TensorSpec, shape: Sequence[int]) -> None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import math
 import os
 import threading
 import time
@@ -102,9 +101,10 @@ class Model:
         return runner, await self.case(arrays, runner.device), arrays
 
     def runners_for(self, inputs: Iterable[object]) -> list[Runner]:
-        """Those on whose device the inputs are, if any is on one."""
+        """Those on whose device the inputs are, if any is on one. Else those that work."""
         contexts = [getattr(value, "context", None) for value in inputs if is_on_device(value)]
-        return [r for r in self.runners if r.device.context in contexts] or self.runners
+        holders = [runner for runner in self.runners if runner.device.context in contexts]
+        return holders or [r for r in self.runners if not r.device.failure] or self.runners
 
     def stats(self) -> Stats:
         runners = self.runners
@@ -157,7 +157,7 @@ class Model:
 
     def _admit(self, inputs: Mapping[str, Any]) -> Runner:
         runner = self.runners[0]
-        if len(self.runners) > 1:
+        if len(self.runners) > 1 and not runner.device.forked:
             able = self.runners_for(inputs.values())
             runner = min(able, key=_burden)
         runner.device.check()
@@ -199,9 +199,7 @@ class Model:
             log.log("debug", f"request {ending}", model=self.name, request=number, seconds=seconds)
 
 
-def _burden(runner: Runner) -> float:
-    if runner.device.failure:
-        return math.inf
+def _burden(runner: Runner) -> int:
     return runner.load + runner.dispatcher.others(runner.tenant)
 
 

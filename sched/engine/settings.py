@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Collection, Mapping
+from numbers import Integral
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 if TYPE_CHECKING:
@@ -16,6 +17,11 @@ Kept: TypeAlias = Collection[str] | bool
 """The outputs that stay on the device: by name, or all or none."""
 
 MAX_QUEUES = 64
+
+
+def require_positive(name: str, value: object) -> None:
+    if not isinstance(value, Integral) or int(value) < 1:
+        raise ValueError(f"{name} must be a positive integer, not {value!r}")
 
 
 class Settings(NamedTuple):
@@ -36,7 +42,7 @@ class Settings(NamedTuple):
             raise ValueError("device must not be an empty list")
         for name in ("queues", "max_batch", "max_waiting"):
             value = getattr(self, name)
-            if value is not None and (not isinstance(value, int) or value < 1):
-                raise ValueError(f"{name} must be a positive integer, not {value!r}")
+            if value is not None or name == "max_waiting":
+                require_positive(name, value)
         if (self.queues or 0) > MAX_QUEUES:
             raise ValueError(f"queues must be at most {MAX_QUEUES}, not {self.queues}")

@@ -24,6 +24,7 @@ import anyio.to_thread
 import numpy as np
 import pyopencl as cl
 
+from clsched.device import api
 from clsched.engine.inputs import converted, is_clean, is_on_device, is_quick, named
 from clsched.engine.model import Model
 from clsched.errors import EngineClosed
@@ -150,9 +151,7 @@ class Results:
             target = runner.plans.memory.array(array.shape, array.dtype)
             if array.size:
                 size, events = array.nbytes, array.events
-                for event in events:
-                    if event.command_queue is not None:
-                        event.command_queue.flush()
+                api.submit(events)
                 cl.enqueue_copy(
                     device.queue, target.data, array.base_data, byte_count=size, wait_for=events
                 ).wait()

@@ -80,9 +80,7 @@ class Replay:
 
     def after(self, events: Sequence[cl.Event]) -> None:
         """Hold every step back until events from outside have ended."""
-        for event in events:
-            if event.command_queue is not None:
-                event.command_queue.flush()
+        api.submit(events)
         awaited = api.handles([event.int_ptr for event in events])
         for queue in self.slot.queues.values():
             status = api.quick.clEnqueueBarrierWithWaitList(queue, len(events), awaited, None)
