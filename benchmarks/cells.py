@@ -118,6 +118,7 @@ def _serve(
                 case ("check",):
                     outputs, peak = runner.run(), _peak_megabytes()
                     answer = {"on": runner.where, "peak_mb": peak, "error": sample.error(outputs)}
+                    answer = {**answer, **runner.figures()}
             pipe.send((None, answer))
     except EOFError:
         pass

@@ -12,6 +12,7 @@ Record = dict[str, Any]
 
 _TABLES = {
     "ms": ("Median ms, NumPy in to NumPy out", "{:.3f}"),
+    "serial_ms": ("The same, with inputs copied to pinned memory by NumPy on one thread", "{:.3f}"),
     "device_ms": ("Median ms on the device alone", "{:.3f}"),
     "error": ("Relative L2 error against ONNX Runtime", "{:.1e}"),
     "peak_mb": ("Peak host memory of the process in MB, tuning included", "{:.0f}"),

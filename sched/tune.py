@@ -140,7 +140,7 @@ class _Rounds:
         totals: dict[str | None, float] = {}
         for step, seconds in zip(steps, best, strict=True):
             owner = step.decision
-            if owner in self._decisions:
+            if owner and owner in self._decisions:
                 self._owners[step.label] = owner
             elif owner:  # A decision within a candidate counts towards that candidate.
                 owner = self._owners.get(step.label)

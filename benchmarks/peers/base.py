@@ -40,6 +40,10 @@ class Runner:
         """Times without transfers or the host's work, if the engine can tell."""
         return []
 
+    def figures(self) -> dict[str, float]:
+        """Anything else that the report has a table for."""
+        return {}
+
     def close(self) -> None:
         pass
 

@@ -1,5 +1,6 @@
 """PyTorch, on the modules that export_models.py exports. It cannot run other files."""
 
+import math
 import os
 import statistics
 import sys
@@ -123,12 +124,13 @@ class Replay:
         """Call once on the thread that will run requests."""
         torch.cuda.set_stream(self._stream)
 
-    def choose_staging(self) -> None:
-        def cost(stage: Callable[[], None]) -> float:
-            self._stage = stage
-            return statistics.median(timed(self.run, 0.03))
-
-        self._stage = min((self._stage_on_threads, self._stage_serially), key=cost)
+    def choose_staging(self) -> float:
+        """Returns a request's seconds when it is staged on one thread."""
+        costs = {}
+        for self._stage in (self._stage_serially, self._stage_on_threads):
+            costs[self._stage] = statistics.median(timed(self.run, 0.08))
+        self._stage = min(costs, key=costs.__getitem__)
+        return costs[self._stage_serially]
 
     def run(self) -> Sequence[np.ndarray]:
         self._stage()
@@ -148,14 +150,17 @@ class Replay:
 
 class CudaGraph(Runner):
     def __init__(self, job: Job, precision: str, compiled: bool = False) -> None:
-        self._threads = job.threads
+        self._threads, self._serial_seconds = job.threads, math.nan
         self.where = torch.cuda.get_device_name()
         self._replay = Replay(*forward_for(job, precision, compiled))
         self._replay.adopt_thread()
 
     def settle(self) -> None:
         torch.set_num_threads(self._threads)
-        self._replay.choose_staging()
+        self._serial_seconds = self._replay.choose_staging()
+
+    def figures(self) -> dict[str, float]:
+        return {"serial_ms": self._serial_seconds * 1e3}
 
     def run(self) -> Sequence[np.ndarray]:
         return self._replay.run()

@@ -4,7 +4,7 @@ Sharing adds no wait, so it never serialises branches, and it holds for any size
 """
 
 import bisect
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 from attrs import define
 
@@ -22,6 +22,7 @@ class _Life:
     """The first and the last step that touch a storage, on each queue."""
 
     storage: Storage
+    nbytes: int
     start: int
     firsts: dict[int, int]
     lasts: dict[int, int]
@@ -34,7 +35,9 @@ def share_buffers(
     for index, step in enumerate(steps):
         for view in device_regions(step.action):
             if view.storage.kind is not Kind.WEIGHT and view.storage not in brought:
-                life = lives.setdefault(view.storage, _Life(view.storage, index, {}, {}))
+                life = lives.setdefault(
+                    view.storage, _Life(view.storage, typical(view.storage.nbytes), index, {}, {})
+                )
                 life.firsts.setdefault(step.queue, index)
                 life.lasts[step.queue] = index
 
@@ -55,10 +58,25 @@ def share_buffers(
         turns.insert(at, life)
         return True
 
-    shared: list[list[_Life]] = []
+    def packed(order: Callable[[_Life], int]) -> list[list[_Life]]:
+        """Each storage takes the buffer that must grow least for it, and of those the smallest."""
+        buffers: list[list[_Life]] = []
+        sizes: list[int] = []
+        for life in sorted(scratch, key=order):
+            offered = range(max(0, len(buffers) - _TRIED), len(buffers))
+            for n in sorted(offered, key=lambda n: (max(0, life.nbytes - sizes[n]), sizes[n])):
+                if take_turn(buffers[n], life):
+                    sizes[n] = max(sizes[n], life.nbytes)
+                    break
+            else:
+                buffers.append([life])
+                sizes.append(life.nbytes)
+        return buffers
+
     scratch = [life for life in lives.values() if life.storage.kind is Kind.SCRATCH]
-    for life in sorted(scratch, key=lambda life: -typical(life.storage.nbytes)):
-        if not any(take_turn(turns, life) for turns in reversed(shared[-_TRIED:])):
-            shared.append([life])
+    shared = min(
+        map(packed, (lambda life: -life.nbytes, lambda life: life.start, lambda life: -life.start)),
+        key=lambda buffers: sum(max(life.nbytes for life in turns) for turns in buffers),
+    )
     private = [(storage,) for storage in lives if storage.kind is Kind.ZEROED]
     return (*(tuple(life.storage for life in turns) for turns in shared), *private)

@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from ctypes import byref, c_int, c_size_t, c_void_p
 from functools import partial
-from typing import TypeAlias
+from typing import TypeAlias, cast
 
 import numpy as np
 import pyopencl as cl
@@ -198,7 +198,7 @@ class Slot:
         if not as_image:
             return handle
         if storage not in self._images:
-            buffer = cl.Buffer.from_int_ptr(handle.value or 0)
+            buffer = cast(cl.Buffer, cl.Buffer.from_int_ptr(handle.value or 0))
             half = storage.dtype == FLOAT16
             channels = cl.channel_type.HALF_FLOAT if half else cl.channel_type.FLOAT
             width = min(buffer.size // (4 * storage.dtype.itemsize), self.script.info.image_texels)
