@@ -9,7 +9,7 @@ BIN := $(VENV)/bin
 PIP := PYTHONWARNINGS="ignore:Editable installation" $(BIN)/python -m pip install --quiet --disable-pip-version-check
 DEVICE_WORKS := $(BIN)/python -c "from clsched.device import open_device; print('Device:', open_device().name)"
 
-.PHONY: help demo test lint oclgrind package soak models check-models peers bench bench-branches bench-overlap bench-serving device clean
+.PHONY: help demo test lint oclgrind package soak models check-models check-families peers bench bench-branches bench-overlap bench-serving device clean
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "%-16s%s\n", $$1, $$2 }' Makefile
@@ -40,6 +40,9 @@ models: $(VENV)/.export ## Export the benchmark's models into MODELS; installs P
 
 check-models: $(VENV)/.export device ## Compare six convolutional models with ONNX Runtime
 	$(BIN)/python -m benchmarks.accuracy $(ARGS)
+
+check-families: $(VENV)/.export $(VENV)/.demo device ## Likewise transformers, detectors and other families
+	$(BIN)/python -m benchmarks.check_transformers $(ARGS)
 
 peers: $(VENV)/.peers ## Install the other engines for `make bench`
 	$(PIP) --no-deps openvino  # Its one other dependency is a telemetry client.
