@@ -18,7 +18,7 @@ from ray import serve
 from ray.exceptions import RayActorError
 
 import clsched
-from served import ROOT, Client, until
+from served import ROOT, Client, begin, first_output, request_for, until
 from support import assert_close, onnxruntime_outputs
 
 IMAGE = np.load("image.npy")
@@ -59,7 +59,7 @@ def main():
     assert_close(names["outputs"]["scores"], SCORES[0])
 
     def by_handle(image):
-        return names["handle"].run.remote({"image": image}).result(timeout_s=120)["scores"]
+        return names["handle"].remote({"image": image}).result(timeout_s=120)["scores"]
 
     with pytest.raises(clsched.InputError, match="has the shape"):
         by_handle(IMAGE[0])
@@ -93,6 +93,10 @@ def main():
         goal = endings.count("right") + count
         until(lambda: endings.count("right") >= goal or any(asker.done() for asker in askers))
 
+    # These are certain to be under way on both replicas when one is killed.
+    request = request_for(IMAGE)
+    request["inputs"][0]["name"] = "image"
+    held = [begin(http, "model", request=request) for _ in range(24)]
     with ThreadPoolExecutor(8) as pool:
         askers = [
             pool.submit(keep_asking, a, 6 * n) for n, a in enumerate([by_handle, over_http] * 4)
@@ -106,7 +110,11 @@ def main():
             stop.set()
     for asker in askers:
         asker.result()
-    print(Counter(endings))
+    answers = [finish() for _, finish in held]
+    print(Counter(endings), Counter(status for status, _ in answers))
+    assert {status for status, _ in answers} == {200, 500}
+    for content in (content for status, content in answers if status == 200):
+        assert_close(np.float32(first_output(content)), SCORES[0])
     until(lambda: len(replicas() - {victim, survivor}) == 1 and two_are_running())
     for image, scores in zip(IMAGES, SCORES, strict=True):
         assert_close(by_handle(image), scores)

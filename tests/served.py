@@ -155,9 +155,9 @@ def counting(trips=10**12, **fields):
     return request
 
 
-def begin(client, model, size=None):
+def begin(client, model, size=0, request=None):
     """A request whose body the server is waiting for, and a function that ends it."""
-    body = json.dumps(request_for()).encode().ljust(size or 0)
+    body = json.dumps(request or request_for()).encode().ljust(size)
     headers = {"Content-Length": len(body), "Expect": "100-continue"}
     connection = client.send(f"/v2/models/{model}/infer", None, headers, "POST")
     assert connection.sock.recv(100) == b"HTTP/1.1 100 Continue\r\n\r\n"

@@ -189,6 +189,7 @@ TEXT = json.dumps(request_for())
 SAME_REQUESTS = {
     "nested": (changed(data=X.tolist()), {}),
     "integers": (changed(data=list(range(6))), {}),
+    "whole floats": (changed(shape=[2.0, 3.0]) | {"parameters": {"timeout": 1e9}}, {}),
     "nulls": (changed(parameters=None) | {"id": None, "outputs": None, "parameters": None}, {}),
     "unknown fields": (request_for(model_name="add", parameters={"content_type": "np"}), {}),
     "BOM": (TEXT.encode("utf-8-sig"), {}),

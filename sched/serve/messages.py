@@ -81,6 +81,6 @@ def parsed(text: bytes | bytearray, kind: type[_T], hint: str = "") -> _T:
     except ValueError as error:
         raise InputError(f"the request is not valid JSON: {error}{hint}") from None
     try:
-        return msgspec.convert(content, kind)
+        return msgspec.convert(content, kind, strict=False)  # People type timeout=1e6.
     except (msgspec.ValidationError, UnicodeError) as error:
         raise InputError(f"bad request: {error}") from None

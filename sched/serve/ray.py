@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from ray import serve
+from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
@@ -25,15 +26,13 @@ class Replica:
         if hasattr(self, "server"):
             await self.server.__aexit__()
 
-    async def run(
-        self, inputs: Mapping[str, Any], *, model: str | None = None, priority: int = 0
-    ) -> dict[str, Any]:
-        return await self.server.run(inputs, model=model, priority=priority)
-
-    async def __call__(self, request: object) -> Response:
-        if isinstance(request, Mapping):
-            raise TypeError("pass inputs with handle.run.remote(inputs)")
-        return _Forwarded(self.server)
+    async def __call__(
+        self, request: Request | Mapping[str, Any], *, model: str | None = None, priority: int = 0
+    ) -> Response | dict[str, Any]:
+        """Ray's proxy passes a `Request`, and a handle passes the inputs."""
+        if isinstance(request, Request):
+            return _Forwarded(self.server)
+        return await self.server.run(request, model=model, priority=priority)
 
     async def check_health(self) -> None:
         """Ray replaces a replica for which this raises."""
