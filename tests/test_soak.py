@@ -1,11 +1,12 @@
 """Requests to three models, a third of them cancelled and some bad."""
 
 import gc
+import mmap
 import random
-import resource
 import sys
 import threading
 from collections import Counter
+from pathlib import Path
 
 import anyio
 import anyio.lowlevel
@@ -58,7 +59,7 @@ async def client(served, count, choices, endings):
     for _ in range(count):
         engine, good, bad = choices.choice(served)
         x, want = (bad, None) if choices.random() < 0.02 else choices.choice(good)
-        x, doomed = x.copy(), choices.random() < 1 / 3
+        x, doomed = x.copy(), choices.random() < 0.4
         # A deadline of 0 always strikes. The others find a request at any stage, or too late.
         seconds = choices.choice([0, 0, 1e-4, 1e-3, 3e-3]) if doomed else PATIENCE
         with anyio.move_on_after(seconds) as scope:
@@ -77,16 +78,16 @@ async def client(served, count, choices, endings):
 
 def footprint(engine):
     gc.collect()
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     return {
         "device": sum(engine.stats().memory.values()),
         "objects": len(gc.get_objects()),
         "threads": threading.active_count(),
-        "resident": peak if sys.platform == "darwin" else peak << 10,
+        "resident": int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE,
     }
 
 
 @pytest.mark.anyio
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 @pytest.mark.parametrize("requests", [3000, pytest.param(100_000, marks=pytest.mark.soak)])
 async def test_no_wrong_result_no_hang_and_flat_memory(rng, requests):
     choices, endings, footprints = random.Random(0), Counter(), []
