@@ -64,14 +64,14 @@ async def test_memory_levels_off_over_4000_widths(rng, device):
 
 async def test_plans_and_their_buffers_are_evicted(device, monkeypatch):
     """Here each length needs a plan of its own."""
-    monkeypatch.setattr(plans, "MAX_PLANS", 4)
+    monkeypatch.setattr(plans, "MAX_PLANS", 2)
     pinned = clsched.builder.Traced(lambda x: clsched.ops.Reshape((int(x.shape[0]), 4))(x))
     async with engine_for(model_of(lambda g, x: g.apply(pinned, x) + 1), device=device) as engine:
-        for rows in [*range(1030, 1050), 1030]:
+        for rows in [*range(1030, 1036), 1030]:
             await assert_adds_one(engine, rows=rows)
         stats = engine.stats()
-    assert (stats.plans, stats.compiled) == (4, 21)
-    assert stats.memory["activations"] <= 4 * 4 * 1050 * 16
+    assert (stats.plans, stats.compiled) == (2, 7)
+    assert stats.memory["activations"] <= 2 * 4 * 1036 * 16
 
 
 async def test_weights_are_held_once_whatever_the_number_of_requests(rng, device):

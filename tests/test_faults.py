@@ -193,7 +193,8 @@ async def busy(engine, group):
 def test_ctrl_c_ends_a_busy_process(backend):
     script = f"""{BUSY}
 async def main():
-    async with clsched.Engine(plus_one()) as engine, anyio.create_task_group() as group:
+    async with Engine(plus_one(), max_batch=2) as engine, anyio.create_task_group() as group:
+        await engine.warmup(filled(0), tune=False)  # PoCL prints if a build is interrupted.
         await busy(engine, group)
         print("busy", flush=True)
 

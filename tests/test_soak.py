@@ -87,6 +87,9 @@ def footprint(engine):
 
 
 @pytest.mark.anyio
+@pytest.mark.filterwarnings(
+    "error::RuntimeWarning", "error::pytest.PytestUnraisableExceptionWarning"
+)
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 @pytest.mark.parametrize("requests", [3000, pytest.param(100_000, marks=pytest.mark.soak)])
 async def test_no_wrong_result_no_hang_and_flat_memory(rng, requests):

@@ -7,7 +7,8 @@ from __future__ import annotations
 
 import inspect
 import re
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Generator, Sequence
+from functools import partial
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -177,17 +178,27 @@ class HostStep(_Custom):
                 constants[n] if n in constants else np.array(next(given), dtype, order="C")
                 for n, dtype in enumerate(dtypes)
             ]
+            check = partial(_checked, writes=writes, sizes=sizes, label=label)
+            if inspect.iscoroutinefunction(self.function):
+                return _Later(partial(self.function, *arguments), check)
             results = self.function(*arguments)
-            if not inspect.isawaitable(results):
-                return _checked(results, writes, sizes, label)
-
-            async def finish() -> Sequence[Array]:
-                return _checked(await results, writes, sizes, label)
-
-            return finish()
+            return (
+                _Later(lambda: results, check) if inspect.isawaitable(results) else check(results)
+            )
 
         reads = tuple(view for n, view in enumerate(site.inputs) if n not in constants)
         site.host(HostCall(call, reads, writes))
+
+
+@frozen
+class _Later:
+    """Unlike a coroutine, it can be dropped without a warning when its request is cancelled."""
+
+    start: Callable[[], Awaitable[object]]
+    check: Callable[[object], Sequence[Array]]
+
+    def __await__(self) -> Generator[Any, None, Sequence[Array]]:
+        return self.check((yield from self.start().__await__()))
 
 
 def _read_only(array: Array) -> Array:
