@@ -88,6 +88,8 @@ class Plan:
 
     Inputs and outputs that stay on the device are in none: the request brings their buffers.
     """
+    nests: Mapping[int, tuple[int, ...]]
+    """For some of `buffers`, others that lie end to end in it, and are used between its turns."""
     weights: Mapping[Storage, Callable[[], Array] | Launch]
     """How to fill each weight: from a host array, or by a launch that reads other weights.
 
@@ -102,6 +104,14 @@ class Plan:
     element_counts: tuple[Extent, ...]
     """The size of every tensor that a kernel indexes. None may pass `MAX_ELEMENTS`."""
     scope: Scope
+
+
+def allocations(sizes: Sequence[int], nests: Mapping[int, Sequence[int]]) -> dict[int, int]:
+    """The bytes of each buffer that lies in no other, from what each one's own turns need."""
+    outer = dict(enumerate(sizes))
+    for host, guests in nests.items():
+        outer[host] = max(outer[host], sum(outer.pop(guest) for guest in guests))
+    return outer
 
 
 def seconds_of(action: Action, device: DeviceInfo) -> float:

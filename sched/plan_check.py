@@ -6,6 +6,7 @@ overlap from the bytes that the views really cover.
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from functools import reduce
@@ -17,7 +18,7 @@ from attrs import define, evolve, field, frozen
 
 from clsched.extent import Sizes
 from clsched.kernel import DeviceInfo, Launch
-from clsched.plan import HOST, Action, Download, HostCall, Plan, Step, Upload
+from clsched.plan import HOST, Action, Download, HostCall, Plan, Step, Upload, device_regions
 from clsched.tensor import Array, Kind, Storage, View
 
 Flaw: TypeAlias = Literal[
@@ -199,6 +200,7 @@ class _Replay:
                 yield from self._touch(index, access)
             if isinstance(task.action, Download):
                 self.downloaded.add(task.action.storage)
+        yield from self._check_nests()
         yield from self._check_results()
 
     def _memory(self, storage: Storage, *, on_host: bool) -> _Memory:
@@ -216,6 +218,23 @@ class _Replay:
         for maker in self.plan.weights.values():
             if isinstance(maker, Launch):
                 yield from self._check_action(maker, f"the weight of {maker.family}")
+
+    def _check_nests(self) -> Iterator[Finding]:
+        """A buffer and one inside it: of any two of their storages, one must end first."""
+        users: dict[Storage, list[int]] = {}
+        for index, task in enumerate(self.tasks):
+            for view in device_regions(task.action):
+                users.setdefault(view.storage, []).append(index)
+
+        def precedes(early: Storage, late: Storage) -> bool:
+            return all(self.tasks[b].after >> a & 1 for a in users[early] for b in users[late])
+
+        for host, guests in self.plan.nests.items():
+            inside = [storage for guest in guests for storage in self.plan.buffers[guest]]
+            for outer, inner in itertools.product(self.plan.buffers[host], inside):
+                if not (precedes(outer, inner) or precedes(inner, outer)):
+                    names = (self.tasks[users[storage][0]].name for storage in (outer, inner))
+                    yield Finding("race", "{} and {} use nested buffers at once".format(*names))
 
     def _check_action(self, action: Action, name: str) -> Iterator[Finding]:
         views = [access.view for access in _accesses(action)]

@@ -5,14 +5,16 @@ from collections import defaultdict, deque
 from pathlib import Path
 
 import pytest
+from attrs import evolve
 
 from clsched.compiler import Options, compile_plan
 from clsched.extent import traced
 from clsched.onnx import load
 from clsched.plan import device_regions
 from clsched.plan_check import check_plan, tasks_of
+from clsched.queues.slot import Capacity
 from random_graphs import SIZES, RandomGraph
-from support import DEVICES, graph_of, normal, plan_for
+from support import DEVICES, check, graph_of, normal, plan_for
 
 BOUND = 1.5
 MODELS = Path(os.environ.get("MODELS", "models"))
@@ -68,8 +70,31 @@ def greatest_flow(room):
 
 
 def overhead(plan):
-    held = sum(max(traced(storage.nbytes) for storage in sharers) for sharers in plan.buffers)
-    return held / most_alive(plan)
+    sizes = [max(traced(storage.nbytes) for storage in sharers) for sharers in plan.buffers]
+    return Capacity(sizes, (), plan.nests).nbytes / most_alive(plan)
+
+
+def many_after_one(g, x):
+    """Eight small tensors are alive at once, after one as large as all of them."""
+    x = g.concat([x] * 8, 1).softmax(1).reshape(-1, 8, 37).max(1)
+    parts = [(x * n).softmax(1) for n in range(1, 8)]
+    return sum(part.softmax(0) for part in parts).softmax(1)
+
+
+@pytest.mark.oclgrind
+@pytest.mark.parametrize("queues", [None, 1, 4])
+def test_small_buffers_lie_within_a_large_one(rng, queues):
+    x = normal(rng, 3, 37)
+    plan = plan_for(*graph_of(many_after_one, x), DEVICES["cpu"], queues=queues)
+    assert plan.nests and overhead(plan) <= BOUND
+    assert check_plan(plan, traced, DEVICES["cpu"]) == []
+    check(many_after_one, x, queues=queues)
+
+
+def test_the_checker_notices_a_buffer_in_one_that_is_in_use(rng):
+    plan = plan_for(*graph_of(many_after_one, normal(rng, 3, 37)), DEVICES["cpu"], queues=1)
+    crowded = evolve(plan, nests={0: tuple(range(1, len(plan.buffers)))})
+    assert {finding.flaw for finding in check_plan(crowded, traced, DEVICES["gpu"])} == {"race"}
 
 
 def test_most_alive_counts_branches_that_may_run_together(rng):
@@ -83,11 +108,10 @@ def test_most_alive_counts_branches_that_may_run_together(rng):
 
 @pytest.mark.parametrize("queues", [1, 2, 8])
 def test_random_graphs(queues):
-    """A buffer holds one tensor at a time, so many small ones after a huge one can cost more."""
-    cases = (RandomGraph(seed, moves=14) for seed in range(40))
-    plans = (plan_for(c.graph, c.inputs(SIZES[0]), DEVICES["cpu"], queues=queues) for c in cases)
-    least, *_, next_most, most = sorted(map(overhead, plans))
-    assert least >= 1 and next_most <= BOUND and most < 1.6
+    for seed in range(40):
+        case = RandomGraph(seed, moves=14)
+        plan = plan_for(case.graph, case.inputs(SIZES[0]), DEVICES["cpu"], queues=queues)
+        assert 1 <= overhead(plan) <= BOUND, f"seed {seed}"
 
 
 @pytest.mark.parametrize("queues", [None, 1, 8])

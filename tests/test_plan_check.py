@@ -86,6 +86,7 @@ def plan_of(steps, buffers, inputs=(), outputs=()):
         inputs={str(n): view.storage for n, view in enumerate(inputs)},
         outputs={str(n): view for n, view in enumerate(outputs)},
         buffers=tuple(tuple(view.storage for view in views) for views in buffers),
+        nests={},
         weights={},
         faults=None,
         checks=(),

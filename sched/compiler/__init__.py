@@ -78,7 +78,8 @@ def compile_plan(
     steps, clocks = add_waits(steps, dependencies(steps, device))
     brought = {input_storages[name] for name in options.device_inputs}
     brought |= {output_views[name].storage for name in options.device_outputs}
-    buffers = share_buffers(steps, clocks, brought)
+    # A chain may write a buffer and one inside it, which OpenCL leaves undefined.
+    buffers, nests = share_buffers(steps, clocks, brought, nest=device.concurrent_writes)
     if chained:
         if device.is_cpu:
             steps, counters = chain_on_cpu(steps, buffers, draft)
@@ -91,6 +92,7 @@ def compile_plan(
         inputs=input_storages,
         outputs=output_views,
         buffers=buffers,
+        nests=nests,
         weights=draft.weights,
         faults=draft.faults if draft.checks else None,
         checks=tuple(draft.checks),

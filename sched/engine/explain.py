@@ -17,6 +17,7 @@ from clsched.kernel import Launch
 from clsched.outcome import offload
 from clsched.plan import Download, Upload
 from clsched.queues import Binding, Script
+from clsched.queues.slot import Capacity
 from clsched.queues.timeline import StepKind, queue_name, step_kind
 
 
@@ -109,4 +110,4 @@ def _summary(case: Case, binding: Binding, choices: Mapping[str, str]) -> PlanSu
         )
         steps.append(summary)
     weights = sum(sizes(weight.nbytes) for weight in binding.script.weights)
-    return PlanSummary(tuple(steps), weights, sum(binding.buffer_bytes))
+    return PlanSummary(tuple(steps), weights, sum(Capacity.of(binding).allocations()))

@@ -81,7 +81,7 @@ class Memory:
         budget, name = self._device.memory_budget, self._device.name
         weights = [binding.sizes(weight.nbytes) for weight in binding.script.weights]
         needed = sum(weights) + Capacity.of(binding).nbytes
-        largest = max([0, *weights, *binding.buffer_bytes])
+        largest = max([0, *weights, *Capacity.of(binding).allocations()])
         blamed = ModelError if sum(weights) > budget or largest in weights else InputError
         if largest > self._largest:
             raise blamed(
@@ -215,6 +215,7 @@ class Memory:
         roomy = Capacity(
             tuple(map(grown, old.buffers, exact.buffers)),
             tuple(map(grown, old.staging, exact.staging)),
+            exact.nests,
         )
         return roomy if self._used() + roomy.nbytes <= self._device.memory_budget else exact
 

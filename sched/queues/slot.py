@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from ctypes import byref, c_int, c_size_t, c_void_p
@@ -15,7 +16,7 @@ from attrs import frozen
 
 from clsched.device import Device, api
 from clsched.kernel import Launch
-from clsched.plan import HOST, Download, Step, Upload
+from clsched.plan import HOST, Download, Step, Upload, allocations
 from clsched.queues.copies import Pinned
 from clsched.queues.script import Binding, extent_key
 from clsched.tensor import FLOAT16, Array, Kind, Storage
@@ -32,16 +33,31 @@ class Capacity:
 
     buffers: tuple[int, ...]
     staging: tuple[int, ...]
+    nests: Mapping[int, tuple[int, ...]]
 
     @property
     def nbytes(self) -> int:
-        return sum(self.buffers) + sum(self.staging)
+        return sum(self.allocations()) + sum(self.staging)
+
+    def allocations(self) -> list[int]:
+        return [*allocations(self.buffers, self.nests).values()]
+
+    def allocate(self, device: Device) -> list[cl.Buffer]:
+        sizes, unit = [*self.buffers], device.cl_device.mem_base_addr_align // 8
+        for guest in itertools.chain(*self.nests.values()):
+            sizes[guest] = -(-max(sizes[guest], 1) // unit) * unit
+        buffers = {n: device.buffer(size) for n, size in allocations(sizes, self.nests).items()}
+        for host, guests in self.nests.items():
+            starts = itertools.accumulate((sizes[guest] for guest in guests), initial=0)
+            for guest, start in zip(guests, starts, strict=False):
+                buffers[guest] = buffers[host].get_sub_region(start, sizes[guest])
+        return [buffers[n] for n in range(len(sizes))]
 
     @staticmethod
     def of(binding: Binding) -> Capacity:
         """A device that shares the host's memory copies straight from and to the arrays."""
-        staged = not binding.script.info.is_cpu
-        return Capacity(binding.buffer_bytes, binding.transfer_bytes if staged else ())
+        staging = () if binding.script.info.is_cpu else binding.transfer_bytes
+        return Capacity(binding.buffer_bytes, staging, binding.script.plan.nests)
 
     def holds(self, binding: Binding) -> bool:
         return all(map(int.__ge__, self.buffers, binding.buffer_bytes)) and all(
@@ -87,7 +103,7 @@ class Slot:
         self.events = (c_void_p * len(plan.steps))()
         self.host: dict[Storage, Sequence[Array]] = {}
         """The contents of the storages that are on the host, as parts laid end to end."""
-        self._buffers = [device.buffer(nbytes) for nbytes in (*capacity.buffers, 0)]
+        self._buffers = [*capacity.allocate(device), device.buffer(0)]
         self.handles = {storage: api.handle(buffer) for storage, buffer in weights.items()}
         self._zeroed: list[cl.Buffer] = []
         for turns, buffer in zip(plan.buffers, self._buffers, strict=False):
