@@ -21,6 +21,8 @@ _RESIDENT = 2
 """Work-groups on each compute unit: one computes while the next fetches its weights."""
 _MAX_SECONDS = 25e-6
 """A longer stage hides its launch, and is better off with registers and local memory of its own."""
+_SLICE_SECONDS = 250e-6
+"""The dispatcher's shortest slice: urgent work cannot get in within a chain."""
 _MAX_STAGES = 48
 _FIRST_STAGES = 12
 _ENQUEUE_SECONDS = 0.7e-6
@@ -68,13 +70,14 @@ def _runs(steps: Sequence[Step], device: DeviceInfo) -> Iterator[range]:
     start, backlog = 0, 0.0
     while start < len(steps):
         most = min(_MAX_STAGES, _FIRST_STAGES + int(backlog / _ENQUEUE_SECONDS))
-        stop, bodies, arguments = start, set[str](), 0
+        stop, bodies, arguments, seconds = start, set[str](), 0, 0.0
         for step in steps[start : start + most]:
             if not (isinstance(launch := step.action, Launch) and can_chain(launch, device)):
                 break
             bodies.add(launch.name)
             arguments += len(launch.arguments) + 3
-            if len(bodies) > _MAX_BODIES or arguments > _MAX_ARGUMENTS:
+            seconds += launch.seconds(device)
+            if len(bodies) > _MAX_BODIES or arguments > _MAX_ARGUMENTS or seconds > _SLICE_SECONDS:
                 break
             stop += 1
         run = range(start, start := max(stop, start + 1))
