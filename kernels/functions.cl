@@ -60,6 +60,13 @@ INLINE {{ T }} gelu_{{ T }}({{ T }} x) {
     const {{ T }} tail = normal_tail_{{ T }}(fabs(x));
     return x * (x < 0.0f ? tail : 1.0f - tail);
 }
+{% for F in [T] + ["double" ~ width] * device.fp64 %}
+// Unlike clamp, it keeps a NaN. In two steps, it is two instructions on a CPU.
+INLINE {{ F }} clip_{{ F }}({{ F }} x, {{ F }} low, {{ F }} high) {
+    x = x < low ? low : x;
+    return x > high ? high : x;
+}
+{% endfor %}
 {% if device.fp64 %}
 #define exp_double{{ width }} exp
 #define tanh_double{{ width }} tanh

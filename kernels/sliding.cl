@@ -8,6 +8,7 @@
 {% set part = caller %}
 {% set width, pixels, line, outer = variant.width, range(variant.pixels), window[-1], window[:-1] %}
 {% set vector = source.type ~ (width if width > 1 else "") %}
+{% set index = "long" if device.is_cpu else "int" %}
 {% macro load(at) %}{{ source.load("sample", *(names("i", outer) + [at, "channel"]), width=width) }}{% endmacro %}
 {% macro declare(name, at, safe) %}
 {% set within = "true" if safe else "(uint)(%s) < %s" % (at, code.number(line.extent)) %}
@@ -22,11 +23,11 @@
 {% call each() %}
 const int sample = {{ grid[0] }};
 {{ positions(grid[1:-2]) }}
-const int first = {{ grid[-2] }} * {{ variant.pixels }};
-const int start = first * {{ line.stride }} - {{ code.number(line.before) }};
+const {{ index }} first = {{ grid[-2] }} * {{ variant.pixels }};
+const {{ index }} start = first * {{ line.stride }} - {{ code.number(line.before) }};
 #pragma unroll 1
-for (int lane = 0; lane < {{ run }}; lane += {{ width }}) {
-    const int channel = {{ grid[-1] }} * {{ run }} + lane;
+for ({{ index }} lane = 0; lane < {{ run }}; lane += {{ width }}) {
+    const {{ index }} channel = {{ grid[-1] }} * {{ run }} + lane;
 {% if prefetch %}
     // Cells are read across channels, which no hardware foresees. The lines that no earlier window
     // has touched are asked for in memory order, a few blocks ahead.
@@ -63,7 +64,7 @@ for (int lane = 0; lane < {{ run }}; lane += {{ width }}) {
 {% endfor %}
 {% endcall %}
 {% for pixel in pixels %}
-    const int last{{ pixel }} = {{ ("first + %d" if whole_blocks else "min(first + %%d, %s - 1)" % code.number(line.outputs)) % pixel }};
+    const {{ index }} last{{ pixel }} = {{ ("first + %d" if whole_blocks else "min((int)first + %%d, %s - 1)" % code.number(line.outputs)) % pixel }};
     {{ out.fetch(pixel | string, "sample", *(names("o", outer) + ["last%d" % pixel, "channel"]), width=width) }}
 {% endfor %}
 {% for pixel in pixels %}

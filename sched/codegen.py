@@ -186,7 +186,12 @@ class Access:
     def along(self, group: int, coordinate: Coordinate) -> str:
         """The part of an element's offset that one coordinate gives."""
         runs = self._runs[group]
-        indices = self._code.unravel(coordinate, [extent for extent, _ in runs], (self.pointer, group))
+        role = (self.pointer, group)
+        if len(runs) == 1 and self._code.device.is_cpu:
+            # As wide as an address, so that a constant term becomes a displacement.
+            indices = [f"(long)({coordinate})"]
+        else:
+            indices = self._code.unravel(coordinate, [extent for extent, _ in runs], role)
         parts = [
             index if same(stride, 1) else f"{index} * {self._code.number(stride, (self.pointer, group, n))}"
             for n, (index, (_, stride)) in enumerate(zip(indices, runs, strict=True))
@@ -313,7 +318,7 @@ def lanes(extent: Extent, dtype: DType, device: DeviceInfo) -> int:
 def worth_prefetching(view: View, device: DeviceInfo) -> bool:
     """Whether a CPU kernel should ask for a view ahead of time, as it outgrows the cores' caches."""
     elements = min(typical(view.size), typical(view.storage.size))
-    return device.prefetch and elements * view.dtype.itemsize > int(__import__("os").getenv("ST",2)) * device.cache_bytes
+    return device.prefetch and elements * view.dtype.itemsize > 2 * device.cache_bytes
 
 
 def image_choices(view: View, device: DeviceInfo) -> tuple[bool, ...]:

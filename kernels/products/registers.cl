@@ -14,15 +14,14 @@
 {# Adds `length` cells of run0, run1... times the weights at panel0, panel1..., which it advances.
    With a `pace`, it also prefetches from `ahead` on, that many bytes for each cell. #}
 {% macro add_products(length, stride=1, pace=none) %}
-{% set unrolled = 1 %}
 {% set step = 1 if stride is integer and stride == 1 else code.number(stride, "stride") %}
-#pragma unroll 1
-for (long outer = 0; outer < {{ code.number(length, "length") }}; outer += {{ unrolled }})
-#pragma unroll
-for (int inner = 0; inner < {{ unrolled }}; ++inner) {
-    const long k = outer + inner;
+// Unrolled, a large block's loads are scheduled so early that its sums leave the registers.
+#pragma unroll {{ 2 if block.rows * block.panels * block.vectors <= 8 and length is integer and length % 2 == 0 else 1 }}
+for (long k = 0; k < {{ code.number(length, "length") }}; ++k) {
 {% if pace %}
-    __builtin_prefetch(ahead, 0, 2);
+{% for at in range(0, pace if pace is integer else 1, 64) %}
+    __builtin_prefetch(ahead + {{ at }}, 0, 2);
+{% endfor %}
     ahead += {{ pace }};
 {% endif %}
 {% for p in panels %}

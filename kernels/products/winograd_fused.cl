@@ -2,8 +2,11 @@
 {% from "products/registers.cl" import add_products, clear_sums, spill_sums, vector with context %}
 {% set line = block.columns // width %}
 const int base = (uint)tile * {{ tile_patches }}, count = min({{ tile_patches }}, {{ patches.count }} - base);
-local float* const cells = (local float*)scratch;
-local {{ vector }}* const sums = (local {{ vector }}*)(cells + {{ patches.points * cell_pitch }});
+{% if space == "private" %}
+{{ vector }} room[{{ room_bytes // (4 * width) }}];
+{% endif %}
+{{ space }} float* const cells = ({{ space }} float*){{ "room" if space == "private" else "scratch" }};
+{{ space }} {{ vector }}* const sums = ({{ space }} {{ vector }}*)(cells + {{ patches.points * cell_pitch }});
 
 #pragma unroll 1
 for (int n = 0; n < count; ++n) {
@@ -11,7 +14,7 @@ for (int n = 0; n < count; ++n) {
 #pragma unroll 1
     for (int channel = 0; channel < {{ problem.channels }}; channel += {{ width }}) {
 {% call(point, value) transform_cells() %}
-        *(local {{ vector }}*)(cells + ({{ point }}) * {{ cell_pitch }} + n * {{ problem.channels }} + channel) = {{ value }};
+        *({{ space }} {{ vector }}*)(cells + ({{ point }}) * {{ cell_pitch }} + n * {{ problem.channels }} + channel) = {{ value }};
 {% endcall %}
     }
 }
@@ -21,7 +24,7 @@ for (int n = count; n % {{ block.rows }}; ++n)
     for (int point = 0; point < {{ patches.points }}; ++point)
 #pragma unroll 1
         for (int channel = 0; channel < {{ problem.channels }}; channel += {{ width }})
-            *(local {{ vector }}*)(cells + point * {{ cell_pitch }} + n * {{ problem.channels }} + channel) = 0;
+            *({{ space }} {{ vector }}*)(cells + point * {{ cell_pitch }} + n * {{ problem.channels }} + channel) = 0;
 
 {% if prefetch %}
 // While the core multiplies, this tile's results and the next one's cells come into its cache.
@@ -40,12 +43,18 @@ for (int n = 0; n < {{ tile_patches }}; ++n) {
 for (int panel = 0; panel < {{ problem.columns }}; panel += {{ block.columns }}) {
 #pragma unroll 1
     for (int point = 0; point < {{ patches.points }}; ++point) {
+{% if pace %}
+        // The next weights arrive from a farther cache while these are used.
+        const bool wraps = point == {{ patches.points - 1 }};
+        const global char* ahead = (const global char*)({{ weights.pointer }}
+            + {{ weights.offset("wraps ? 0 : point + 1", "(panel + wraps * %d) / %d" % (block.panel, block.panel), 0, 0) }});
+{% endif %}
 #pragma unroll 1
         for (int first = 0; first < count; first += {{ block.rows }}) {
             const global {{ vector }}* panel0 = (const global {{ vector }}*)({{ weights.pointer }}
                 + {{ weights.offset("point", "panel / %d" % block.panel, 0, 0) }});
 {% for r in range(block.rows) %}
-            const local float* run{{ r }} = cells + point * {{ cell_pitch }} + (first + {{ r }}) * {{ problem.channels }};
+            const {{ space }} float* run{{ r }} = cells + point * {{ cell_pitch }} + (first + {{ r }}) * {{ problem.channels }};
 {% endfor %}
 {% if prefetch %}
 {% set tall, wide = patches.outputs %}
@@ -64,8 +73,8 @@ for (int panel = 0; panel < {{ problem.columns }}; panel += {{ block.columns }})
                         __builtin_prefetch({{ source.pointer }} + coming[first + r] + {{ source.offset(0, 0, "i", "j", "channel") }}, 0, 2);
 {% endif %}
             {{ clear_sums() }}
-            {{ add_products(problem.channels) }}
-            local {{ vector }}* made = sums + point * {{ sum_pitch // width }} + first * {{ line }};
+            {{ add_products(problem.channels, pace=pace) }}
+            {{ space }} {{ vector }}* made = sums + point * {{ sum_pitch // width }} + first * {{ line }};
             {{ spill_sums("made[%%d * %d + %%d]" % line) }}
         }
     }

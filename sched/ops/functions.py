@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from attrs import frozen
+from attrs import evolve, frozen
 
 from clsched.ctype import computed_dtype
 from clsched.extent import Extent
@@ -182,14 +182,14 @@ FUNCTIONS: dict[str, Function] = {
     "round": _rounding(np.rint, "rint"),
     "max": _numeric(2, np.maximum, _MAX),
     "min": _numeric(2, np.minimum, _MIN),
-    "clip": _numeric(
-        3,
-        _clip,
-        f"{_RAISED} > {{2}} ? {{2}} : {_RAISED}",
+    "clip": evolve(
+        _numeric(3, _clip, f"{_RAISED} > {{2}} ? {{2}} : {_RAISED}"),
+        floats="clip_{T}({0}, {1}, {2})",
     ),
     "relu": _numeric(1, lambda x: np.maximum(x, 0), "{0} < ({T})0 ? ({T})0 : {0}"),
-    "relu6": _numeric(
-        1, lambda x: np.clip(x, 0, 6), "{0} < ({T})0 ? ({T})0 : {0} > ({T})6 ? ({T})6 : {0}"
+    "relu6": evolve(
+        _numeric(1, lambda x: np.clip(x, 0, 6), "clamp({0}, ({T})0, ({T})6)"),
+        floats="clip_{T}({0}, 0, 6)",
     ),
     "prelu": _numeric(
         2, lambda x, slope: np.where(x < 0, x * slope, x), "{0} < ({T})0 ? {0} * {1} : {0}"
@@ -202,7 +202,7 @@ FUNCTIONS: dict[str, Function] = {
     "hard_sigmoid": Function(
         3,
         lambda x, alpha, beta: np.clip(alpha * x + beta, 0, 1),
-        f"{_LINE} < ({{T}})0 ? ({{T}})0 : {_LINE} > ({{T}})1 ? ({{T}})1 : {_LINE}",
+        f"clip_{{T}}({_LINE}, 0, 1)",
     ),
     "affine": Function(3, lambda x, alpha, beta: alpha * x + beta, _LINE),
     "scaled_tanh": Function(

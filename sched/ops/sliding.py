@@ -57,7 +57,7 @@ class Sliding:
             safe=[cell for cell in cells if self._always_inside(line, cell)],
             whole_blocks=multiple_of(outputs, self.pixels),
             channels=channels,
-            prefetch=worth_prefetching(source, code.device) and same(source.strides[-1], 1) and __import__("os").getenv("A","1")=="1",
+            prefetch=worth_prefetching(source, code.device) and same(source.strides[-1], 1),
             eager=not code.device.is_cpu and source.size != 0,
             source=code.read(source).through_image(self.image),
             out=code.result(result),

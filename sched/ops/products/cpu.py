@@ -74,9 +74,9 @@ def _winograds(patches: Patches, device: DeviceInfo) -> Iterator[tuple[float, Va
         return
     weights = _weight_bytes(products)
     streaming = weights / _SHARED_CACHE_BYTES * (2 * weights > device.cache_bytes)
-    for blocks in (1, 2):
+    for blocks in (1, 2, 3, 4):
         fused = FusedWinograd(patches.outputs, block, blocks)
-        if fused.local_bytes(problem) <= min(device.local_bytes, device.cache_bytes // 2):
+        if fused.room_bytes(problem) <= device.cache_bytes * 3 // 4:
             size = min(count, blocks * block.rows)
             tile = size * transforms + _overlapped(_arithmetic(block, products, size), streaming)
             rounds = math.ceil(math.ceil(count / size) / cores)

@@ -13,7 +13,7 @@ from numpy.polynomial import polynomial
 from clsched.ctype import literal
 from clsched.tensor import FLOAT32, Array
 
-_MAGNITUDES = {4: (1.0,), 6: (0.625, 1.5), 8: (0.5, 1.0, 2.0)}
+_MAGNITUDES = {4: (1.0,), 6: (0.625, 1.5), 8: (0.5, 1.0, 2.0), 10: (0.4375, 0.875, 1.25, 2.5)}
 """The points are 0, these with both signs, and infinity. They keep the rounding error small."""
 
 Transform: TypeAlias = tuple[Array, ...]
@@ -32,7 +32,7 @@ class MinimalFilter:
 
 @functools.cache
 def minimal_filter(outputs: int, taps: int) -> MinimalFilter:
-    """For one tap, or else for 4, 6 or 8 points: outputs + taps - 1."""
+    """For one tap, or else for 4, 6, 8 or 10 points: outputs + taps - 1."""
     count = outputs + taps - 1
     if taps == 1:
         return MinimalFilter(count, (), (np.ones((count, 1)),), ())

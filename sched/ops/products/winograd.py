@@ -16,7 +16,7 @@ from clsched.ops.weights import WeightLayout, packed
 from clsched.site import Site
 from clsched.tensor import FLOAT32, DType, View
 
-_OUTPUTS = {1: (1,), 3: (4, 2), 5: (2,), 7: (2,)}
+_OUTPUTS = {1: (1,), 3: (4, 2), 5: (2,), 7: (4, 2)}
 """For a number of taps, the extents that a patch of results may have."""
 _MOST_POINTS = 36
 """Beyond this, rounding errors are no longer those of float32."""

@@ -29,7 +29,7 @@ class FusedWinograd:
         patches = self.blocks * self.block.rows
         return patches * int(problem.channels) + _LINE, patches * self.block.columns + _LINE
 
-    def local_bytes(self, problem: Product) -> int:
+    def room_bytes(self, problem: Product) -> int:
         return 4 * Patches(problem, self.outputs).points * sum(self.pitches(problem))
 
     def lower(self, problem: Product, site: Site) -> None:
@@ -37,12 +37,16 @@ class FusedWinograd:
         weights = patches.products().pack_weights(site, self.block.layout, FLOAT32)
         cell_pitch, sum_pitch = self.pitches(problem)
         tile_patches = self.blocks * self.block.rows
-        code = site.code()
+        code, device, room = site.code(), site.device, self.room_bytes(problem)
+        streaming = device.prefetch and 4 * weights.size + room > device.cache_bytes // 2
         launch = code.launch(
             "products/winograd_fused",
             tiles=ceil_div(patches.count, tile_patches),
             threads=1,
-            local_bytes=self.local_bytes(problem),
+            local_bytes=room if room <= device.local_bytes else 0,
+            space="local" if room <= device.local_bytes else "private",
+            room_bytes=room,
+            pace=-(-4 * self.block.panel // self.blocks) if streaming else None,
             flops=2 * patches.points * patches.count * problem.channels * problem.columns,
             block=self.block,
             width=self.block.width,
