@@ -16,7 +16,7 @@ scratch += extent0;
 for (int stage = 0; stage < stages; ++stage) {
     global int* const finished = counters + (1 + stage * {{ 1 + cores }}) * {{ spacing }};
     const int body = *table++, count = *table++;
-    int numbers[{{ buffers | length }}];
+    int numbers[{{ most_numbers }}];
 #pragma unroll 1
     for (int n = 0; n < count; ++n, table += 2) numbers[n] = table[0] + extents[table[1]];
     const int tiles = numbers[0];
@@ -32,9 +32,8 @@ for (int stage = 0; stage < stages; ++stage) {
             switch (body) {
 {% for body in bodies %}
             case {{ loop.index0 }}:
-                {{ body.name }}_stage(own, 0, scratch
-    {%- for parameter in body.parameters %}
-    {%- set kind = parameter.split()[:-1] | reject("eq", "restrict") | join(" ") %}
+                {{ body.name }}_stage(own, 0, tile, scratch
+    {%- for kind in kinds(body) %}
     {%- if "*" in kind %}, ({{ kind }})buffers[numbers[{{ loop.index }}]]{% else %}, numbers[{{ loop.index }}]{% endif %}
     {%- endfor %});
                 break;

@@ -9,7 +9,10 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from attrs import evolve
+
 from clsched import ctype
+from clsched.bands import Bands
 from clsched.errors import ModelError
 from clsched.extent import Extent, Sym, ceil_div, multiple_of, product, same, typical
 from clsched.formula import OWN, Result
@@ -58,12 +61,16 @@ class Code:
         """A parameter even if the extent is fixed, so that more launches share a program."""
         return self._parameter("int", "n", extent)
 
-    def unravel(self, index: Coordinate, extents: Sequence[Extent], role: object = None) -> list[str]:
+    def unravel(
+        self, index: Coordinate, extents: Sequence[Extent], role: object = None
+    ) -> list[str]:
         """Expressions for the row-major coordinates of a flat index."""
         coordinates = []
         for axis, extent in enumerate(extents):
             inner = product(extents[axis + 1 :])
-            text = f"(uint)({index})" + ("" if same(inner, 1) else f" / {self.number(inner, (role, 'inner', axis))}")
+            text = f"(uint)({index})" + (
+                "" if same(inner, 1) else f" / {self.number(inner, (role, 'inner', axis))}"
+            )
             if not same(product(extents[:axis]), 1):
                 text += f" % {self.number(extent, (role, axis))}"
             coordinates.append("0" if same(extent, 1) else f"(int)({text})")
@@ -82,6 +89,10 @@ class Code:
         self._preamble.append(_LOAD_TEXEL)
         return self._parameter("read_only image1d_buffer_t", "image", storage)
 
+    def buffer(self, storage: Storage) -> str:
+        """A bare pointer to pass on to other launches' bodies, which declare its use."""
+        return self._parameter("global uchar*", "b", storage)
+
     def write(self, view: View, *groups: Iterable[int]) -> Access:
         self._writes.append(view)
         return Access(self, view, self._pointer("", view), groups)
@@ -99,6 +110,7 @@ class Code:
         flops: Extent = 0,
         definitions: str = "",
         attributes: str = "",
+        bands: Bands | None = None,
         **context: Any,
     ) -> Launch:
         """Render kernels/`template`.cl. It also sees `code`, `device` and `threads`."""
@@ -127,22 +139,32 @@ class Code:
             attributes,
             frozenset(self._images),
             chainable=not self._images,
+            bands=bands,
         )
 
-    def launch_items(self, template: str, count: Extent, work: int = 1, **context: Any) -> Launch:
+    def launch_items(
+        self,
+        template: str,
+        count: Extent,
+        work: int = 1,
+        *,
+        bands: Bands | None = None,
+        **context: Any,
+    ) -> Launch:
         """Launch a template that handles `count` independent items with `each` of items.cl.
 
-        `work` is about how many elements one item touches.
+        `work` is about how many elements one item touches. The units of `bands` are items.
         """
         if self.device.is_cpu:
             threads = 1
             share = typical(count) // (8 * self.device.compute_units)
             # A tile is long enough to hide its dispatch, and there are enough to balance.
-            span = max(1, 2048 // max(work, 1), min(share, 16384 // max(work, 1)))
+            span = max(1, 2048 // max(work, 1), min(share, 65536 // max(work, 1)))
             span = 1 << (span.bit_length() - 1)
         else:
             span = threads = min(256 if self.device.ptx else 128, self.device.max_threads)
         context |= {"item_count": self.argument(count), "item_span": span}
+        context["bands"] = bands and evolve(bands, per_tile=span)
         return self.launch(template, tiles=ceil_div(count, span), threads=threads, **context)
 
     def _parameter(self, kind: str, prefix: str, argument: Storage | Extent) -> str:
@@ -193,7 +215,9 @@ class Access:
         else:
             indices = self._code.unravel(coordinate, [extent for extent, _ in runs], role)
         parts = [
-            index if same(stride, 1) else f"{index} * {self._code.number(stride, (self.pointer, group, n))}"
+            index
+            if same(stride, 1)
+            else f"{index} * {self._code.number(stride, (self.pointer, group, n))}"
             for n, (index, (_, stride)) in enumerate(zip(indices, runs, strict=True))
             if not same(stride, 0)
         ]
@@ -316,7 +340,7 @@ def lanes(extent: Extent, dtype: DType, device: DeviceInfo) -> int:
 
 
 def worth_prefetching(view: View, device: DeviceInfo) -> bool:
-    """Whether a CPU kernel should ask for a view ahead of time, as it outgrows the cores' caches."""
+    """Whether a CPU kernel should ask for a view early, as it outgrows the cores' caches."""
     elements = min(typical(view.size), typical(view.storage.size))
     return device.prefetch and elements * view.dtype.itemsize > 2 * device.cache_bytes
 

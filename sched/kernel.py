@@ -12,6 +12,7 @@ from typing import Any, Literal
 import jinja2
 from attrs import frozen
 
+from clsched.bands import Bands
 from clsched.extent import Extent, Sym, typical
 from clsched.tensor import Storage, View
 
@@ -90,6 +91,10 @@ class Launch:
     """If this is a chain, what it runs. Its `reads` and `writes` are all of theirs."""
     sparse: bool = False
     """Whether it takes no more elements from each of `reads` than it writes, as a gather does."""
+    bands: Bands | None = None
+    """On a CPU, how its tiles move down images."""
+    labels: tuple[str, ...] = ()
+    """If this is a pipeline, the labels of the steps that it stands for."""
 
     @functools.cached_property
     def name(self) -> str:

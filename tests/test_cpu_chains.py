@@ -50,8 +50,55 @@ async def test_chains_are_right_however_many_groups_run_at_once(rng, cores):
                 assert_close(await engine.run(inputs), first, 0.0)
 
 
+# Output channels, kernel and settings. No channels make a pool, and 1 depthwise.
+STACKS = {
+    "inverted": [
+        (16, (3, 3), {"pads": 1}),
+        *[(32, (1, 1), {}), (1, (3, 3), {"pads": 1}), (8, (1, 1), {})] * 2,
+        *[(32, (1, 1), {}), (1, (3, 3), {"pads": 1, "strides": (2, 1)}), (24, (1, 1), {})],
+        *[(0, 3, {"pads": 1})] * 2,
+    ],
+    "awkward": [
+        (10, (5, 2), {}),
+        (1, (3, 3), {"dilations": (3, 1), "pads": (0, 1, 4, 1)}),
+        (13, (2, 1), {"pads": (3, 0, 3, 0)}),
+        (0, 2, {"ceil_mode": True}),
+        *[(16, (1, 1), {}), (16, (3, 3), {}), (16, (7, 1), {"pads": "SAME"})] * 2,
+        (19, (1, 1), {}),
+        (1, (1, 2), {"strides": (3, 1)}),
+    ],
+}
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+@pytest.mark.parametrize(("stack", "varying"), [("inverted", (0,)), ("awkward", (0, 2, 3))])
+async def test_pipelines_hold_every_line_that_is_read(rng, stack, varying):
+    def model(g, x):
+        channels = 3
+        for outputs, kernel, settings in STACKS[stack]:
+            if outputs == 0:
+                x = g.pool(x, "max", kernel, **settings)
+                continue
+            groups, outputs = (channels, channels) if outputs == 1 else (1, outputs)
+            weights = normal(rng, outputs, channels // groups, *kernel)
+            x = g.conv(x, weights / weights[0].size ** 0.5, groups=groups, **settings)
+            channels = outputs
+        return x
+
+    graph, inputs = graph_of(model, normal(rng, 7, 3, 63, 30), varying=varying)
+    async with engine_for(graph, facts={"compute_units": 3, "cache_bytes": 200_000}) as engine:
+        if not engine.device.is_cpu:
+            pytest.skip("the device is no CPU")
+        stages = [stage for chain in launches(await engine.plan(inputs)) for stage in chain.stages]
+        assert sum(len(stage.launch.labels) for stage in stages) >= 8
+        for shape in ((7, 3, 63, 30), (5, 3, 37, 19) if 2 in varying else (5, 3, 63, 30)):
+            inputs = {"x0": normal(rng, *shape)}
+            assert_close(await engine.run(inputs), reference(graph, inputs))
+
+
 def test_a_long_plan_is_cut_into_chains_that_share_a_kernel(rng):
-    graph, inputs = residual_network(rng, blocks=60)
+    graph, inputs = residual_network(rng, blocks=60, batch=2)
     plan = plan_for(graph, inputs, CHAINING)
     chains = launches(plan)
     assert len(chains) > 1 and len({chain.name for chain in chains}) <= 2

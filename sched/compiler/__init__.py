@@ -14,6 +14,7 @@ from clsched.compiler.lower import lower
 from clsched.compiler.memory import share_buffers
 from clsched.compiler.options import Options
 from clsched.compiler.patterns import recognise
+from clsched.compiler.pipelines import pipelined
 from clsched.compiler.signature import Signature
 from clsched.compiler.streams import assign_queues
 from clsched.compiler.trace import check_output, trace
@@ -75,9 +76,11 @@ def compile_plan(
     layout = choose_layout(groups, outputs, options.precision)
     draft, input_storages, output_views = lower(groups, inputs, outputs, layout, device, options)
     steps, chained = assign_queues(draft, options.queues)
-    steps, clocks = add_waits(steps, dependencies(steps, device))
     brought = {input_storages[name] for name in options.device_inputs}
     brought |= {output_views[name].storage for name in options.device_outputs}
+    if chained and device.is_cpu:
+        steps = pipelined(steps, brought, device)
+    steps, clocks = add_waits(steps, dependencies(steps, device))
     # A chain may write a buffer and one inside it, which OpenCL leaves undefined.
     buffers, nests = share_buffers(steps, clocks, brought, nest=device.concurrent_writes)
     if chained:

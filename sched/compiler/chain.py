@@ -112,19 +112,13 @@ class _Link:
     """Whether a ticket may stand for several tiles."""
 
 
-class _ChainCode(Code):
-    def buffer(self, storage: Storage) -> str:
-        """A bare pointer, for each stage to cast."""
-        return self._parameter("global uchar*", "b", storage)
-
-
 def _chain(
     stages: Sequence[Stage],
     counters: Storage,
     leaders: Mapping[Storage, Storage],
     device: DeviceInfo,
 ) -> Launch:
-    code = _ChainCode(device)
+    code = Code(device)
     pointers: dict[Storage, str] = {}
 
     def spelled(argument: Storage | Extent) -> str:

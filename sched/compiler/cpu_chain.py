@@ -14,6 +14,7 @@ import numpy as np
 from attrs import define, evolve, field
 
 from clsched.extent import Extent, Sym
+from clsched.graph import digest
 from clsched.kernel import DeviceInfo, Launch, Stage, render
 from clsched.plan import Action, Step
 from clsched.site import Draft
@@ -38,8 +39,20 @@ def can_chain_on_cpu(action: Action, device: DeviceInfo) -> bool:
         and action.chainable
         and action.threads == 1
         and "barrier(" not in action.body
-        and len(action.arguments) < _BUFFERS
+        and sum(isinstance(item, Storage) for item in action.arguments) < _BUFFERS
+        and sum(isinstance(item, Sym) for item in action.arguments) < _EXTENTS - 1
     )
+
+
+def stage_function(launch: Launch) -> str:
+    """The source of the function `launch.name`_stage."""
+    return render("cpu_stage.cl", {"launch": launch, "digest": digest(launch.definitions).hex()})
+
+
+def parameter_kinds(launch: Launch) -> list[str]:
+    return [
+        parameter.rpartition(" ")[0].removesuffix(" restrict") for parameter in launch.parameters
+    ]
 
 
 @define
@@ -140,7 +153,8 @@ def _kernel(bodies: Sequence[Launch], device: DeviceInfo) -> Launch:
     """Still without arguments."""
     context = {
         "bodies": bodies,
-        "definitions": dict.fromkeys(body.definitions for body in bodies),
+        "kinds": parameter_kinds,
+        "most_numbers": 1 + max(len(body.arguments) for body in bodies),
         "buffers": range(_BUFFERS),
         "extents": range(_EXTENTS),
         "cores": device.compute_units,
@@ -162,7 +176,7 @@ def _kernel(bodies: Sequence[Launch], device: DeviceInfo) -> Launch:
         reads=(),
         writes=(),
         local_bytes=max(body.local_bytes for body in bodies),
-        definitions=render("cpu_chain_bodies.cl", context),
+        definitions="\n".join(map(stage_function, bodies)),
         attributes=bodies[0].attributes,
     )
 

@@ -92,7 +92,8 @@ def _summary(case: Case, binding: Binding, choices: Mapping[str, str]) -> PlanSu
     for step in plan.steps:
         action, nodes, choice = step.action, list[str](), ""
         if isinstance(action, Launch):
-            for label in [stage.label for stage in action.stages] or [step.label]:
+            staged = [label for s in action.stages for label in s.launch.labels or [s.label]]
+            for label in staged or [step.label]:
                 nodes += fused.get(label, [label])
         if step.decision and (candidates := plan.decisions.get(step.decision)):
             choice = choices.get(step.decision, "")

@@ -6,6 +6,7 @@ from typing import Any
 
 from attrs import frozen
 
+from clsched.bands import Lines
 from clsched.codegen import Code, image_choices, lanes, worth_prefetching
 from clsched.extent import Sym, ceil_div, multiple_of, product, same, typical
 from clsched.formula import Result
@@ -45,10 +46,14 @@ class Sliding:
         for pixel in range(self.pixels if line.taps <= _UNROLLED_TAPS else 0):
             for tap in range(line.taps):
                 cells.setdefault(pixel * line.stride + tap * line.dilation, []).append((pixel, tap))
+        bands = None
+        if outer:
+            bands = window[0].bands(Lines.of(source), Lines.of(result.view), product(grid[2:]))
         return code.launch_items(
             template,
             product(grid),
             run * self.pixels * tap_count(window),
+            bands=bands,
             variant=self,
             window=window,
             grid=code.unravel("item", grid),

@@ -10,6 +10,7 @@ from typing import Any, Literal, TypeAlias
 import numpy as np
 from attrs import frozen
 
+from clsched.bands import Bands, Lines
 from clsched.errors import ModelError, ShapeError
 from clsched.extent import Extent, ceil_div, larger, same, smaller
 from clsched.tensor import Array, Shape
@@ -38,6 +39,13 @@ class Axis:
     def reach(self, count: Extent) -> Extent:
         """How many positions `count` neighbouring windows span."""
         return (count - 1) * self.stride + (self.taps - 1) * self.dilation + 1
+
+    def bands(
+        self, source: Lines | None, target: Lines | None, units: Extent, lines: int = 1
+    ) -> Bands:
+        """For a kernel that moves down this axis by `lines` results at a time."""
+        reading = (lines * self.stride, self.before, self.reach(lines))
+        return Bands(source, target, self.outputs, units, 1, lines, *reading)
 
     @property
     def padded(self) -> bool:

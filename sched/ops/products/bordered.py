@@ -2,7 +2,8 @@
 
 from attrs import evolve
 
-from clsched.extent import product, typical
+from clsched.bands import Bands, Lines
+from clsched.extent import product, same, typical
 from clsched.kernel import Launch
 from clsched.ops.products.problem import Product
 from clsched.ops.window import Axis
@@ -22,10 +23,14 @@ def without_padding(problem: Product, site: Site, dtype: DType) -> Product:
         code = site.code()
         span = extents[-1] if site.device.is_cpu else 1
         grid = (problem.batches, problem.row_shape[0], *extents[:-1], extents[-1] // span)
+        bands = None
+        if len(window) > 1 and same(problem.batches, 1) and target.rank == len(window) + 3:
+            bands = Bands(None, Lines.of(target, 1), extents[0], product(grid[3:]))
         return code.launch_items(
             "products/bordered",
             product(grid),
             typical(span * problem.channels),
+            bands=bands,
             problem=problem,
             span=span,
             grid=code.unravel("item", grid),

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from typing import Protocol
 
-from attrs import frozen
+from attrs import evolve, frozen
 
+from clsched.bands import Bands, Lines
 from clsched.codegen import Access, Code, Output
 from clsched.extent import Extent, multiple_of, product, same
 from clsched.formula import Result
 from clsched.ops.weights import WeightLayout, packed
-from clsched.ops.window import Window, tap_count
+from clsched.ops.window import Axis, Window, tap_count
 from clsched.site import Site
 from clsched.tensor import DType, Kind, View
 
@@ -100,6 +101,17 @@ class Product:
 
     def pack_weights(self, site: Site, layout: WeightLayout, dtype: DType) -> View:
         return packed(site, self.weights, self.weight_groups, layout, dtype)
+
+    def bands(self, units: Extent, per_tile: int, lines: int = 1) -> Bands | None:
+        """For a kernel that takes the rows in order, `lines` of an image in `units` pieces."""
+        first = self.batch_rank
+        spatial = self.source.rank - first - 2
+        if not same(self.batches, 1) or spatial < 2 or len(self.window) not in (0, spatial):
+            return None
+        height = self.source.shape[first + 1]
+        axis = self.window[0] if self.window else Axis(height, height, 1)
+        ends = (Lines.of(view, first) for view in (self.source, self.result.view))
+        return evolve(axis.bands(next(ends), next(ends), units, lines), per_tile=per_tile)
 
     def write_result(self, code: Code) -> Output:
         """With the coordinates batch, row and column."""

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from os import getenv as E
 
 import numpy as np
 from attrs import evolve, frozen
@@ -72,7 +71,7 @@ class Vectors:
         ]
         out, ragged = problem.write_result(code), not multiple_of(problem.columns, self.width)
         pace = None
-        if by_rows and not problem.window and problem.source.is_dense() and E("A","1")=="1":
+        if by_rows and not problem.window and problem.source.is_dense():
             if worth_prefetching(problem.source, site.device):
                 pace = code.argument(-(-4 * self.rows * self.columns // columns))
         elif not by_rows and site.device.prefetch and self.panels == 1:
@@ -82,11 +81,13 @@ class Vectors:
             for access in (out.target, *out.operands.values())
             if access.contiguous(self.width) and worth_prefetching(access.view, site.device)
         ]
+        line = product(problem.result.view.shape[problem.batch_rank + 2 : problem.source.rank - 1])
         launch = code.launch(
             "products/vectors",
             tiles=problem.batches * product(grid),
             threads=1,
             flops=flops,
+            bands=problem.bands(line, rows) if same(grid[1], 1) else None,
             block=self,
             pace=pace,
             by_rows=by_rows,
@@ -123,6 +124,9 @@ class Vectors:
         fitting = max(1, device.cache_bytes // 4 // (4 * depth * self.columns))
         wanted = min(16 * device.compute_units, typical(problem.flops) // _TILE_FLOPS)
         tiles = [1, -(-across // fitting)]
+        enough = -(-2 * _TILE_FLOPS // (2 * self.rows * across * self.columns * max(depth, 1)))
+        if tiles[1] == 1 and down >= enough * wanted:  # Short tiles let a reader follow closely.
+            return enough * self.rows, across * self.columns
         while batches * tiles[0] * tiles[1] < wanted and (tiles[0] < down or tiles[1] < across):
             tall = down * self.rows / tiles[0] > across * self.columns / tiles[1] / 2
             tiles[0 if tiles[1] >= across or (tall and tiles[0] < down) else 1] *= 2
@@ -139,9 +143,10 @@ def _as_runs(problem: Product, site: Site) -> Product:
     The weights are left as they were. Where padding remains, channels are contiguous and fixed.
     """
     source, channels = problem.source, problem.channels
-    if any(axis.padded for axis in problem.window) and (
-        isinstance(channels, Sym) or channels < _SHORT_RUN or not same(source.strides[-1], 1)
-    ):
+    short = isinstance(channels, Sym) or channels < _SHORT_RUN
+    scattered = not same(source.strides[-1], 1) and not same(channels, 1)
+    padded = any(axis.padded for axis in problem.window)
+    if (padded and (short or scattered)) or (problem.window and short and scattered):
         problem = without_padding(problem, site, FLOAT32)
     elif source.dtype != FLOAT32:
         problem = evolve(problem, source=site.arranged(source, dtype=FLOAT32))
