@@ -1,8 +1,9 @@
-{% from "rows.cl" import each_row, fetch, share, sweep with context %}
+{% from "rows.cl" import assign, each_row, fetch, share, sweep with context %}
 {# A NaN beats every number. #}
 {% set beats = "({0} %s {1} || ({0} != {0} && {1} == {1}))" % comparison %}
 {% call(wide) each_row() %}
-    {{ vector(1) }} own = {{ source.load(*rows.at(0)) }};
+    {{ vector(1) }} own;
+    {{ assign("own", source, 0) }}
     int position = 0;
 {% call sweep(0, code.number(rows.length)) %}
     {{ fetch(source, 1, 0) }}

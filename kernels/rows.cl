@@ -53,20 +53,25 @@ for (int step = 0, n = {{ start }}; n < {{ end }}; ++step, n += {{ rows.stride }
 {% endif %}
 {% endmacro %}
 
+{# Sets `variable` to the source's `w` elements at a position. #}
+{% macro assign(variable, source, position, w=1) %}
+{% set statements, last = source.evaluate("in", "", w) %}
+{ {{ source.fetch("in", *rows.at(position), width=w) }} {{ statements }} {{ variable }} = convert_{{ vector(w) }}({{ last }}); }
+{% endmacro %}
+
 {# Declares `x`: the source's vector at `n`, with `padding` past the end of the row. #}
 {% macro fetch(source, wide, padding) %}
 {% set w = width(wide) | int %}
-{% set loaded = source.load(*rows.at("n"), width=w) %}
 {{ vector(w) }} x;
 {% if rows.ragged and not rows.across %}
 if (n + {{ w }} > {{ rows.length }}) {
     {{ vector(1) }} cells[{{ w }}];
-    for (int i = 0; i < {{ w }}; ++i)
-        cells[i] = n + i < {{ rows.length }} ? {{ source.load(*rows.at("n + i")) }} : {{ padding }};
+    vstore{{ w }}(({{ vector(w) }})({{ padding }}), 0, cells);
+    for (int i = 0; n + i < {{ rows.length }}; ++i) {{ assign("cells[i]", source, "n + i") }}
     x = vload{{ w }}(0, cells);
 } else
 {% endif %}
-x = {{ loaded if source.type == vector(1) else "convert_%s(%s)" % (vector(w), loaded) }};
+{{ assign("x", source, "n", w) }}
 {% endmacro %}
 
 {# Writes the vector `y` at `n`. `tag` names operands that were fetched before. #}

@@ -289,29 +289,23 @@ def _lane(coordinates: Sequence[Coordinate], lane: int) -> tuple[Coordinate, ...
     return (*coordinates[:-1], f"({coordinates[-1]}) + {lane}")
 
 
-class Output:
-    """A `Result` as a kernel writes it."""
+class Formula:
+    """A `Result` as a kernel computes it."""
 
     def __init__(self, code: Code, result: Result, groups: Sequence[tuple[int, ...]]) -> None:
         self._result = result
         self.operands = {name: code.read(view, *groups) for name, view in result.operands}
-        self.target = code.write(result.view, *groups)
-
-    def store(self, value: str, *coordinates: Coordinate, width: int = 1) -> str:
-        """A block that takes the kernel's `value` through the epilogue and writes it."""
-        fetch = self.fetch("", *coordinates, width=width)
-        return f"{{ {fetch}\n{self.finish('', value, *coordinates, width=width)} }}"
 
     def fetch(self, tag: str, *coordinates: Coordinate, width: int = 1) -> str:
-        """The first half of `store`: declares the operands, so that loads can start early."""
+        """Declares the operands, so that loads can start early."""
         return "\n".join(
             f"const {ctype.value_type(access.view.dtype, width)} {name}_{tag} = "
             f"{access.load(*coordinates, width=width)};"
             for name, access in self.operands.items()
         )
 
-    def finish(self, tag: str, value: str, *coordinates: Coordinate, width: int = 1) -> str:
-        """The second half of `store`."""
+    def evaluate(self, tag: str, value: str, width: int) -> tuple[str, str]:
+        """The statements that follow `fetch`, and the variable that they end in."""
         result = self._result
         names = {name: f"{name}_{tag}" for name in self.operands} | {OWN: "own_"}
         lines = [f"const {ctype.value_type(result.dtype, width)} own_ = {value};"] if value else []
@@ -327,8 +321,25 @@ class Output:
                 each = ([f"{a}.s{n}" for a in arguments] for n in _LANES[:width])
                 lanes = [f"({scalar})({term.snippet.format(*lane, T=scalar)})" for lane in each]
             lines.append(f"const {kind} {last} = ({kind})({', '.join(lanes)});")
-        lines.append(self.target.store(last, *coordinates, width=width))
-        return "{ " + "\n".join(lines) + " }"
+        return "\n".join(lines), last
+
+
+class Output(Formula):
+    """A `Result` as a kernel writes it."""
+
+    def __init__(self, code: Code, result: Result, groups: Sequence[tuple[int, ...]]) -> None:
+        super().__init__(code, result, groups)
+        self.target = code.write(result.view, *groups)
+
+    def store(self, value: str, *coordinates: Coordinate, width: int = 1) -> str:
+        """A block that takes the kernel's `value` through the epilogue and writes it."""
+        fetch = self.fetch("", *coordinates, width=width)
+        return f"{{ {fetch}\n{self.finish('', value, *coordinates, width=width)} }}"
+
+    def finish(self, tag: str, value: str, *coordinates: Coordinate, width: int = 1) -> str:
+        """What `store` does after `fetch`."""
+        statements, last = self.evaluate(tag, value, width)
+        return f"{{ {statements}\n{self.target.store(last, *coordinates, width=width)} }}"
 
 
 def lanes(extent: Extent, dtype: DType, device: DeviceInfo) -> int:

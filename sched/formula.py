@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from attrs import evolve, frozen
 
@@ -51,15 +51,29 @@ class Result:
         operands = tuple((name, change(view)) for name, view in self.operands)
         return evolve(self, view=change(self.view), operands=operands)
 
-    def biased(self, bias: View) -> Result:
-        """Add `bias` to the kernel's value before all else."""
-        addition = Term("{0} + {1}", computed_dtype(self.dtype), vector=True)
-        later = (
-            evolve(step, arguments=tuple("biased" if a == OWN else a for a in step.arguments))
+    def then(self, later: Result) -> Result:
+        """`later`, with this one's values as its own instead of a kernel's."""
+        last = f"first_{self.assignments[-1].name}"
+        earlier = (
+            Assignment(f"first_{step.name}", step.term, tuple(f"first_{a}" for a in step.arguments))
             for step in self.assignments
         )
         return evolve(
+            later,
+            operands=(*((f"first_{name}", view) for name, view in self.operands), *later.operands),
+            assignments=(*earlier, *later._reading(last)),
+        )
+
+    def biased(self, bias: View) -> Result:
+        """Add `bias` to the kernel's value before all else."""
+        addition = Term("{0} + {1}", computed_dtype(self.dtype), vector=True)
+        return evolve(
             self,
             operands=(("bias", bias.broadcast(self.view.shape)), *self.operands),
-            assignments=(Assignment("biased", addition, (OWN, "bias")), *later),
+            assignments=(Assignment("biased", addition, (OWN, "bias")), *self._reading("biased")),
         )
+
+    def _reading(self, name: str) -> Iterator[Assignment]:
+        """The assignments, with that name in place of `OWN`."""
+        for step in self.assignments:
+            yield evolve(step, arguments=tuple(name if a == OWN else a for a in step.arguments))

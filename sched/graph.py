@@ -136,6 +136,8 @@ class Primitive(Op):
 
     takes_epilogue: ClassVar[bool] = False
     """It writes its one output through `site.result`, so elementwise users can join it."""
+    takes_prologue: ClassVar[bool] = False
+    """It reads its one input through `site.source`, so elementwise ops before it can join it."""
     moves_extents: ClassVar[bool] = False
     """Its `reference` works on object arrays of varying extents."""
     foldable: ClassVar[bool] = True

@@ -83,6 +83,7 @@ class Site:
     """
     result: Result
     anchor: Call | None = None
+    prologue: Result | None = None
     _decision: str | None = None
 
     @property
@@ -93,6 +94,11 @@ class Site:
     def call(self) -> Call:
         assert self.anchor is not None
         return self.anchor
+
+    @property
+    def source(self) -> Result:
+        """The first input as a formula. Its `view` only gives a shape and an order."""
+        return self.prologue or copying(self.inputs[0], self.inputs[0])
 
     @property
     def half(self) -> bool:

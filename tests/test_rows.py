@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from clsched.ops import ArgReduce, Normalize, Reduce, Softmax
-from support import EACH_KIND, GPU, assert_close, graph_of, normal, run
+from support import EACH_KIND, GPU, assert_close, check, graph_of, launches, normal, plan_for, run
 
 small = pytest.mark.oclgrind
 
@@ -115,3 +115,29 @@ def test_integers_are_reduced_exactly(rng):
     total, top = results(lambda g, x: (x.sum(1), x.max(0)), x, facts=GPU)
     assert_close(total, x.sum(1))
     assert_close(top, x.max(0))
+
+
+@pytest.mark.oclgrind
+@EACH_KIND
+def test_elementwise_ops_join_the_row_op_that_reads_them(rng, facts):
+    x, mask = normal(rng, 2, 7, 12), rng.integers(2, size=(2, 7, 1))
+
+    def model(g, x, mask):
+        pooled = (x * mask.cast(np.float32)).sum(1)
+        nearest = g.apply(ArgReduce("min", 2), abs(x - 1))
+        return pooled, (x * 2 + 1).softmax(1), g.apply(Normalize(), x.relu()) + x, nearest
+
+    assert len(launches(plan_for(*graph_of(model, x, mask)))) == 4
+    check(model, x, mask, facts=facts)
+
+
+@EACH_KIND
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+def test_a_few_long_rows_are_normalised_in_parts(rng, precision, facts):
+    x, scale = normal(rng, 1, 8, 300, 500) + 3, normal(rng, 8, 1, 1)
+
+    def model(g, x):
+        return g.apply(Normalize([1, 2, 3]), x.map("tanh") * 2) * scale, x.mean(2, 3)
+
+    assert len(launches(plan_for(*graph_of(lambda g, x: model(g, x)[0], x)))) > 1
+    check(model, x, facts=facts, precision=precision)

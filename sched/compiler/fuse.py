@@ -1,6 +1,6 @@
-"""Groups elementwise calls with each other, and with the op that feeds them."""
+"""Groups elementwise calls with each other, and with the op that feeds or reads them."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping
 
 from attrs import define
@@ -20,6 +20,8 @@ class Group:
     anchor: Call | None
     tail: list[Call]
     """Elementwise calls in order: the anchor's epilogue, or a kernel of their own."""
+    deferred: bool = False
+    """Whether the tail is instead the prologue of its only reader, so that nothing is stored."""
 
     @property
     def calls(self) -> list[Call]:
@@ -37,7 +39,9 @@ def fuse(outputs: Mapping[str, Value]) -> list[Group]:
     for value in outputs.values():
         users[value].add(None)
     groups: list[Group] = []
+    uses = Counter(outputs.values())
     for call in reversed(live_calls(outputs)):
+        uses.update(call.inputs)
         value = call.outputs[0]
         group = next(iter(users[value])) if len(users[value]) == 1 else None
         elementwise = call.op.term(call) is not None
@@ -50,6 +54,11 @@ def fuse(outputs: Mapping[str, Value]) -> list[Group]:
             group.anchor = call
         for source in call.inputs:
             users[source].add(group if elementwise else None)
+    readers = {g.anchor.inputs[0]: g for g in groups if g.anchor and g.anchor.op.takes_prologue}
+    for group in groups:
+        reader = readers.get(group.outputs[0])
+        if reader and group.anchor is None and uses[group.outputs[0]] == 1:
+            group.deferred = len(group.tail) + len(reader.tail) <= MAX_TERMS
     return groups[::-1]
 
 

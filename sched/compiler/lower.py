@@ -37,9 +37,10 @@ def lower(
             views[value] = View.whole(weight, value.shape)
         return views[value]
 
+    prologues: dict[Value, Result] = {}
     for group in groups:
         with blame(group.calls[0].label):
-            placed = _lower_group(group, draft, view_of, layout)
+            placed = _lower_group(group, draft, view_of, layout, prologues)
         views.update(zip(group.outputs, placed, strict=True))
 
     delivered: dict[str, View] = {}
@@ -69,7 +70,11 @@ def _is_whole(view: View, like: View) -> bool:
 
 
 def _lower_group(
-    group: Group, draft: Draft, view_of: Callable[[Value], View], layout: Layout
+    group: Group,
+    draft: Draft,
+    view_of: Callable[[Value], View],
+    layout: Layout,
+    prologues: dict[Value, Result],
 ) -> Sequence[View]:
     """Emit the group's steps, and return where its outputs lie."""
     call, homes = group.anchor, [layout.homes[value] for value in group.outputs]
@@ -83,7 +88,10 @@ def _lower_group(
     result = _result(group, homes[0], view_of)
     site = Site(draft, group.calls[0].label, inputs, homes, result, call)
     if call:
+        site.prologue = prologues.get(call.inputs[0]) if call.op.takes_prologue else None
         call.op.lower(site)
+    elif group.deferred:
+        prologues[group.outputs[0]] = result
     else:
         site.fill(result)
     return site.outputs

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+
 import numpy as np
 from attrs import frozen
 
@@ -10,7 +12,7 @@ from clsched.graph import Value
 from clsched.ops.counting import Count
 from clsched.ops.elementwise import Cast, Elementwise
 from clsched.ops.views import Concat, Expand, Reshape, Take, Transpose
-from clsched.tensor import INT64, Array, Kind, Shape, Storage, View, dense_strides
+from clsched.tensor import INT64, Array, Kind, Shape, Storage, View, dense_strides, merged_axes
 
 _MAX_DEPTH = 8
 """How far behind a tensor the search goes."""
@@ -47,8 +49,11 @@ class Affine:
     def take(self, shape: Shape, source: Value, axis: int) -> Value | None:
         """These positions along an axis, if they count evenly, are in range and wrap alike."""
         count, length = product(self.varying(shape)), source.shape[axis]
-        flat = self.view(self.varying(shape)).reshaped((count,))
-        if flat is None or isinstance(step := flat.strides[0], Sym):
+        runs = merged_axes(self.varying(shape), self.steps)
+        # Exporters index a flattened mask by row * length + column, with a length of its own.
+        if not all(outer == n * inner for (_, outer), (n, inner) in itertools.pairwise(runs)):
+            return None
+        if isinstance(step := runs[-1][1] if runs else 1, Sym):
             return None
         start, last = self.start, self.start + (count - 1) * step
         if start < 0 and last < 0:

@@ -17,7 +17,7 @@ from clsched.kernel import DeviceInfo
 from clsched.ops.elementwise import Cast, apply
 from clsched.ops.rows import Rows
 from clsched.ops.views import Expand, Reshape, as_tuple
-from clsched.site import Site
+from clsched.site import Site, copying
 from clsched.tensor import (
     BOOL,
     FLOAT32,
@@ -67,7 +67,7 @@ class RowOp(Primitive):
     """What the ops share that work on whole rows along some axes of their one input."""
 
     __slots__ = ()
-    takes_epilogue = True
+    takes_prologue = takes_epilogue = True
 
     @property
     def row_axes(self) -> tuple[int, ...]:
@@ -132,31 +132,37 @@ class Reduce(RowOp):
             return [total]
         count = int(product(source.shape[axis] for axis in self.axes))
         return [
-            total / count if ctype.is_float(source.dtype) else np.sign(total) * (abs(total) // count)
+            total / count
+            if ctype.is_float(source.dtype)
+            else np.sign(total) * (abs(total) // count)
         ]
 
     def needs_range(self, call: Call) -> bool:
         return self.kind not in ("mean", "max", "min")
 
     def lower(self, site: Site) -> None:
-        source, kind = site.inputs[0], self.kind
-        dtype = ctype.computed_dtype(source.dtype)
-        divisor = product(source.shape[axis] for axis in self.axes) if kind == "mean" else None
-        if kind == "mean" and dtype.kind != "f":
-            dtype = np.dtype(f"{dtype.kind}8")
-        rows = Rows.of(source, self.axes, site.device)
-        if span := _chunk_length(rows, site.device):
-            chunks = ceil_div(rows.length, span)
-            shape = list(site.result.view.shape)
-            shape[self.axes[0]] = chunks
-            parts = View.fresh(dtype, tuple(shape), rows.order)
-            _emit(site, rows, kind, dtype, source, Result(parts, dtype), None, span)
-            source, kind = parts, kind if _FOLDS[kind].prepare == "{0}" else "sum"
-            rows = Rows.of(source, self.axes, site.device)
-        _emit(site, rows, kind, dtype, source, site.result, divisor)
+        lower_reduction(site, self.kind, self.axes, site.source, site.result)
 
 
-def _chunk_length(rows: Rows, device: DeviceInfo) -> int:
+def lower_reduction(
+    site: Site, kind: str, axes: Sequence[int], source: Result, result: Result
+) -> None:
+    dtype = ctype.computed_dtype(source.view.dtype)
+    divisor = product(source.view.shape[axis] for axis in axes) if kind == "mean" else None
+    if kind == "mean" and dtype.kind != "f":
+        dtype = np.dtype(f"{dtype.kind}8")
+    rows = Rows.of(source, axes, site.device)
+    if span := chunk_length(rows, site.device):
+        shape = list(result.view.shape)
+        shape[axes[0]] = ceil_div(rows.length, span)
+        parts = View.fresh(dtype, tuple(shape), rows.order)
+        _emit(site, rows, kind, dtype, source, Result(parts, dtype), None, span)
+        source, kind = copying(parts, parts), kind if _FOLDS[kind].prepare == "{0}" else "sum"
+        rows = Rows.of(source, axes, site.device)
+    _emit(site, rows, kind, dtype, source, result, divisor)
+
+
+def chunk_length(rows: Rows, device: DeviceInfo) -> int:
     """Where long rows are too few to fill the device, the parts that a first launch reduces."""
     steps = typical(rows.length) // rows.stride
     tiles = max(1, typical(product(rows.grid)) // rows.items)
@@ -172,7 +178,7 @@ def _emit(
     rows: Rows,
     kind: str,
     dtype: DType,
-    source: View,
+    source: Result,
     result: Result,
     divisor: Extent | None,
     span: int = 0,
@@ -263,12 +269,12 @@ class ArgReduce(RowOp):
         return [source.shape[self.axis] - 1 - position if self.last else position]
 
     def lower(self, site: Site) -> None:
-        (source,) = site.inputs
+        source = site.source
         rows, code = Rows.of(source, self.row_axes, site.device, vectors=False), site.code()
         launch = rows.launch(
             code,
             "arg_reduce",
-            source.dtype,
+            source.view.dtype,
             comparison=">" if self.kind == "max" else "<",
             last=self.last,
             source=rows.read(code, source),

@@ -11,11 +11,11 @@ from typing import Any
 from attrs import frozen
 
 from clsched import ctype
-from clsched.codegen import Access, Code, Coordinate, Output
+from clsched.codegen import Code, Coordinate, Formula, Output
 from clsched.extent import Extent, ceil_div, multiple_of, product, same, size_class, typical
 from clsched.formula import Result
 from clsched.kernel import DeviceInfo, Launch
-from clsched.tensor import DType, Order, Shape, View
+from clsched.tensor import FLOAT16, DType, Order, Shape
 
 _THREADS_A_UNIT = 512
 """With this many work-items for each compute unit, a GPU is busy."""
@@ -38,7 +38,11 @@ class Rows:
     items: int
 
     @staticmethod
-    def of(source: View, axes: Sequence[int], device: DeviceInfo, *, vectors: bool = True) -> Rows:
+    def of(
+        values: Result, axes: Sequence[int], device: DeviceInfo, *, vectors: bool = True
+    ) -> Rows:
+        source = values.view
+
         def matters(axis: int) -> bool:
             return not same(source.shape[axis], 1) and not same(source.strides[axis], 0)
 
@@ -50,7 +54,8 @@ class Rows:
         groups = (tuple(n for n in kept if n < last), reduced, columns)[: 3 if columns else 2]
         extents = tuple(product(source.shape[order[n]] for n in group) for group in groups)
 
-        width = device.vector_width if vectors else 1
+        halves = not device.is_cpu and any(view.dtype == FLOAT16 for _, view in values.operands)
+        width = device.vector_width * (2 if halves else 1) if vectors else 1
         while width > typical(extents[-1]) or not (
             device.is_cpu or multiple_of(extents[-1], width)
         ):
@@ -108,12 +113,14 @@ class Rows:
     def at(self, position: Coordinate, row: str = "row") -> tuple[Coordinate, ...]:
         return (row, position, "column")[: len(self.groups)]
 
-    def read(self, code: Code, view: View) -> Access:
-        return code.read(view.transposed(self.order), *self.groups)
+    def read(self, code: Code, values: Result) -> Formula:
+        return Formula(code, self._ordered(values), self.groups)
 
     def write(self, code: Code, result: Result) -> Output:
-        ordered = result.rearranged(lambda view: view.transposed(self.order))
-        return code.result(ordered, *self.groups)
+        return code.result(self._ordered(result), *self.groups)
+
+    def _ordered(self, result: Result) -> Result:
+        return result.rearranged(lambda view: view.transposed(self.order))
 
     def launch(
         self, code: Code, template: str, dtype: DType, chunks: Extent = 1, **context: Any
@@ -121,11 +128,12 @@ class Rows:
         """Launch a template that accumulates in `dtype`, over `chunks` parts of every row."""
         count = chunks * product(self.grid)
         threads = 1 if code.device.is_cpu else self.lanes * self.items
+        cell = max(4, dtype.itemsize) * (self.width if self.across else 1)
         return code.launch(
             template,
             tiles=ceil_div(count, self.items),
             threads=threads,
-            local_bytes=128 + threads * self.width * 8 if self.lanes > 1 else 0,
+            local_bytes=128 + threads * cell if self.lanes > 1 else 0,
             rows=self,
             item_count=code.argument(count),
             place=code.unravel("item", (chunks, *self.grid)),

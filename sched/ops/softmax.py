@@ -51,12 +51,12 @@ class Softmax(RowOp):
         return [np.exp(x) / np.exp(x).sum(self.axis, keepdims=True)]
 
     def lower(self, site: Site) -> None:
-        (source,) = site.inputs
+        source = site.source
         rows, code = Rows.of(source, self.row_axes, site.device), site.code()
         launch = rows.launch(
             code,
             "softmax",
-            source.dtype,
+            source.view.dtype,
             log=self.log,
             held=rows.held_steps(site.device),
             source=rows.read(code, source),
