@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -273,3 +274,4 @@ async def test_the_loop_goes_on_while_a_model_is_loaded_compiled_and_built(monke
             await assert_adds_one(engine)
         group.cancel_scope.cancel()
     assert held == {name for _, name in slow}
+    await until(lambda: sys.getswitchinterval() == pytest.approx(0.005))  # It is put back.

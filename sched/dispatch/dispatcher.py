@@ -7,6 +7,7 @@ Otherwise a worker thread drives the flight, so that it depends on no event loop
 from __future__ import annotations
 
 import math
+import os
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -232,6 +233,8 @@ class Dispatcher:
                         if replay.poll(spin):
                             self._land(flight, replay, ended=True)
                             return
+                        if script.info.is_cpu and hasattr(os, "sched_yield"):
+                            os.sched_yield()  # The runtime's thread may be waiting for this core.
                         await anyio.lowlevel.checkpoint()
         except Exception as error:
             self.device.workers.start(partial(self._abort, flight, error))

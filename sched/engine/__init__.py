@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any, Self
 from clsched.engine.settings import Kept, ModelSource, Settings, require_positive
 from clsched.errors import EngineClosed
 from clsched.outcome import backend_of, current_loop, offload
+from clsched.turns import short_turns
 
 if TYPE_CHECKING:
     from clsched.compiler.options import Precision
@@ -193,6 +194,7 @@ class Engine:
         if model:
             await model.close(wait=wait)
 
+    @short_turns()
     def _load(self, backend: str) -> Model:
         import anyio.lowlevel
 

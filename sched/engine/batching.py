@@ -17,6 +17,7 @@ from clsched.extent import size_class
 from clsched.graph import Graph
 from clsched.log import log
 from clsched.queues import Binding
+from clsched.turns import short_turns
 
 DEFAULT_ROWS = 32
 _DEFAULT_SECONDS = 1.0
@@ -95,6 +96,7 @@ class Batcher:
         if self._busy.acquire(blocking=False):
             self.plans.device.workers.start(run)
 
+    @short_turns()
     def _prove(self, shapes: Shapes) -> Proof:
         """A model that computes with the size of its batch may yet take requests of one row."""
         _, (_, *others) = Signature.of(self.graph, shapes)

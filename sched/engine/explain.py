@@ -19,6 +19,7 @@ from clsched.plan import Download, Upload
 from clsched.queues import Binding, Script
 from clsched.queues.slot import Capacity
 from clsched.queues.timeline import StepKind, queue_name, step_kind
+from clsched.turns import short_turns
 
 
 @frozen
@@ -84,6 +85,7 @@ async def explain(runner: Runner, case: Case, inputs: Mapping[str, Any]) -> Expl
     return Explanation(runner.device.name, plans.options.precision, tuple(summaries), most, reason)
 
 
+@short_turns()
 def _summary(case: Case, binding: Binding, choices: Mapping[str, str]) -> PlanSummary:
     fused: dict[str, list[str]] = {}
     for group in fuse(traced_for(case.graph, case.shapes)[2]):

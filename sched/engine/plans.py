@@ -22,6 +22,7 @@ from clsched.kernel import DeviceInfo
 from clsched.log import log
 from clsched.outcome import Outcome, fail_all, wake
 from clsched.queues import Binding, Memory, Script
+from clsched.turns import short_turns
 
 Shapes: TypeAlias = tuple[tuple[int, ...], ...]
 
@@ -106,6 +107,7 @@ class Plans:
                 if outcome in (waiting := self._wanted.get(case, [])):
                     waiting.remove(outcome)
 
+    @short_turns()
     def prepare(self, case: Case) -> Binding:
         """Find or compile a plan, and make it ready to run. Blocks."""
         if binding := self.find(case):

@@ -22,6 +22,7 @@ from clsched.queues import Binding, Script
 from clsched.queues.timeline import Span
 from clsched.tensor import Array
 from clsched.tune import Choices, tune, undecided
+from clsched.turns import short_turns
 
 
 async def warm_up(
@@ -111,6 +112,7 @@ class _Bench:
         plans = self._runner.plans
         queues = 1 if serial else plans.options.queues
 
+        @short_turns()
         def build() -> Binding:
             binding = plans.compile(
                 self._case, evolve(plans.options, choices=choices, queues=queues)
