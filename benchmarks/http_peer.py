@@ -4,6 +4,7 @@ It has uvloop and httptools, and no validation, log, metrics or middleware of it
 """
 
 import argparse
+import os
 import socket
 from pathlib import Path
 
@@ -57,7 +58,10 @@ def main() -> None:
     parser.add_argument("--port", type=int, required=True)
     parser.add_argument("--threads", type=int, required=True, help="ONNX Runtime's")
     parser.add_argument("--pooled", action="store_true", help="run off the event loop")
+    parser.add_argument("--core", type=int, help="to stay on")
     options = parser.parse_args()
+    if options.core is not None:
+        os.sched_setaffinity(0, [options.core])
     app = application(options.model, options.threads, options.pooled)
     # Linux spreads connections over such sockets. Of workers that share one, one may take all.
     listener = socket.create_server(("127.0.0.1", options.port), reuse_port=True)

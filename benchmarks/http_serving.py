@@ -6,6 +6,7 @@ The servers take turns, and share the machine with the clients. Every answer is 
 import argparse
 import asyncio
 import contextlib
+import os
 import socket
 import statistics
 import subprocess
@@ -30,6 +31,7 @@ def main() -> None:
     parser.add_argument("--clients", type=int, default=64)
     parser.add_argument("--seconds", type=float, default=0.5, help="of each turn")
     parser.add_argument("--turns", type=int, default=5)
+    parser.add_argument("--max-batch", type=int, help="clsched's")
     parser.add_argument("--no-peer", action="store_true")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
@@ -40,7 +42,7 @@ def main() -> None:
 async def compare(sample: samples.Sample, options: argparse.Namespace) -> None:
     inputs, exchanges = sample.inputs(), _exchanges(sample, options.clients)
     async with clsched.Engine(
-        sample.model, device=options.device, portable=options.portable
+        sample.model, device=options.device, portable=options.portable, max_batch=options.max_batch
     ) as engine:
         await engine.warmup(inputs)  # The server finds the tuned choices in the cache.
         with _servers(sample.model, options) as ports:
@@ -49,6 +51,7 @@ async def compare(sample: samples.Sample, options: argparse.Namespace) -> None:
                     load(port, exchanges, options.seconds / 2)
             direct, alone, crowded = [], {name: [] for name in ports}, {name: [] for name in ports}
             for _ in range(options.turns):
+                await asyncio.sleep(0.1)
                 direct += await _direct(engine, inputs, options.seconds / 4)
                 for name, port in ports.items():
                     await asyncio.sleep(0.1)  # ONNX Runtime's threads spin for a while.
@@ -68,8 +71,9 @@ async def compare(sample: samples.Sample, options: argparse.Namespace) -> None:
     base = statistics.median(direct)
     added = statistics.median(alone[_OWN]) - base
     print(f"HTTP adds {added * 1e3:.3f} ms to the {base * 1e3:.3f} ms of engine.run.")
-    if (own := rates.pop(_OWN)) and rates:
-        print(f"clsched has {own / max(rates.values()):.2f} times the best peer's rate.")
+    best = max((rate for name, rate in rates.items() if not name.startswith(_OWN)), default=0)
+    for name in (name for name in rates if best and name.startswith(_OWN)):
+        print(f"{name} has {rates[name] / best:.2f} times the best peer's rate.")
 
 
 def _exchanges(sample: samples.Sample, count: int) -> list[Exchange]:
@@ -96,16 +100,21 @@ async def _direct(engine: clsched.Engine, inputs: samples.Arrays, seconds: float
 def _servers(model: Path, options: argparse.Namespace) -> Iterator[dict[str, int]]:
     """Their ports, by name."""
     own = ["clsched", "serve", model, *["--portable"] * options.portable]
-    commands = {_OWN: [own + (["--device", options.device] if options.device else [])]}
-    cores = samples.cores()
-    layouts = [] if options.no_peer else dict.fromkeys([(1, 1), (1, cores), (cores, 1)])
-    for workers, threads in layouts:
-        for pooled in (False, True) if threads == 1 else (False,):
-            name = (
-                f"FastAPI: {workers} x {threads} threads, {'pooled' if pooled else 'on the loop'}"
-            )
-            peer = ["benchmarks.http_peer", model, "--threads", threads, *["--pooled"] * pooled]
-            commands[name] = [peer] * workers
+    own += ["--device", options.device] if options.device else []
+    own += ["--max-batch", options.max_batch] if options.max_batch else []
+    cores = sorted(os.sched_getaffinity(0))
+    commands = {_OWN: [own]}
+    if len(cores) > 1:
+        commands[f"{_OWN} --workers {len(cores)}"] = [[*own, "--workers", len(cores)]]
+    if not options.no_peer:
+        peer = ["benchmarks.http_peer", model, "--threads"]
+        commands["FastAPI, one process"] = [[*peer, 1]]
+        commands["FastAPI, one process with all cores"] = [[*peer, len(cores)]]
+        commands["FastAPI, one process with a pool"] = [[*peer, 1, "--pooled"]]
+        commands["FastAPI, a process for each core"] = [[*peer, 1]] * len(cores)
+        commands["FastAPI, a process pinned to each core"] = [
+            [*peer, 1, "--core", n] for n in cores
+        ]
     with contextlib.ExitStack() as stack:
         ports = {}
         for name, workers in commands.items():
@@ -131,7 +140,7 @@ def _started(arguments: Sequence[object]) -> Iterator[None]:
                 raise SystemExit("".join(lines))
             yield
         finally:
-            child.kill()
+            child.terminate()
 
 
 if __name__ == "__main__":

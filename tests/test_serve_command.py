@@ -4,6 +4,8 @@ import os
 import signal
 import socket
 import subprocess
+import sys
+from pathlib import Path
 
 import numpy as np
 import pages
@@ -27,8 +29,18 @@ from served import (
 pytest.importorskip("clsched.serve", exc_type=ModuleNotFoundError)
 
 
-def test_sigterm_drains(tmp_path):
-    with process(save_adder(tmp_path / "add.onnx"), "--drain", 300) as (client, child, event):
+several_cores = pytest.mark.skipif(
+    sys.platform != "linux" or len(os.sched_getaffinity(0)) < 2, reason="workers need a core each"
+)
+
+
+@pytest.mark.parametrize("workers", [1, pytest.param(2, marks=several_cores)])
+def test_sigterm_drains(tmp_path, workers):
+    with process(save_adder(tmp_path / "add.onnx"), "--drain", 300, "--workers", workers) as (
+        client,
+        child,
+        event,
+    ):
         _, finish = begin(client, "add")
         child.terminate()
         event("draining")
@@ -70,6 +82,7 @@ def test_failures_to_start_are_one_message(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         for arguments, env, cause in [
             ([damaged, "--port", 0], {}, "cannot load 'damaged'"),
+            ([damaged, "--port", 0, "--workers", min(2, os.cpu_count())], {}, "cannot load"),
             ([model, "--port", taken.getsockname()[1]], {}, "in use"),
             ([model, "--port", 0], {"CLSCHED_TOKEN": ""}, "token"),
         ]:
@@ -93,3 +106,39 @@ def test_on_pocl_as_the_manual_shows(tmp_path):
         pytest.skip("needs PoCL")
     with process(save_adder(tmp_path / model), *options) as (client, _, _):
         np.testing.assert_array_equal(first_output(client.infer("model", request_for())[1]), X + 1)
+
+
+@several_cores
+def test_workers_act_as_one_until_one_dies(tmp_path):
+    def answers():
+        return [client.infer("m", request_for()) for _ in range(40)]
+
+    save_adder(tmp_path / "m/1/model.onnx")
+    with process(tmp_path, "--workers", 2) as (client, child, _):
+        save_adder(tmp_path / "m/2/model.onnx", 2)
+        assert client.control("m", "load")[0] == 200
+        (tmp_path / "m/2/model.onnx").write_text("damaged")
+        assert "cannot load 'm'" in client.control("m", "load")[1]["error"]
+        for _, content in answers():
+            np.testing.assert_array_equal(first_output(content), X + 2)
+        counts = [client.metric("clsched_requests_total", worker=number) for number in "01"]
+        assert sum(counts) == 40 and all(counts)
+        assert client.control("m", "unload")[0] == 200
+        assert {status for status, _ in answers()} == {404}
+
+        second = command(tmp_path, "--workers", 2, "--port", client.port)
+        assert "in use" in subprocess.run(second, capture_output=True, text=True, cwd=ROOT).stderr
+
+        children = Path(f"/proc/{child.pid}/task/{child.pid}/children").read_text().split()
+        first, last = map(int, children[-2:])
+        assert not os.sched_getaffinity(first) & os.sched_getaffinity(last)
+        os.kill(last, signal.SIGKILL)
+        assert "a worker ended unasked" in child.stderr.read()
+        assert child.wait(120) == 1
+
+
+@several_cores
+def test_workers_do_not_outlive_their_parent(tmp_path):
+    with process(save_adder(tmp_path / "add.onnx"), "--workers", 2) as (_, child, event):
+        child.kill()
+        assert event("stopped") and event("stopped")

@@ -1,6 +1,7 @@
 """`clsched serve`."""
 
 import os
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -18,6 +19,9 @@ def serve(
     ],
     host: Annotated[str, Option(metavar="ADDRESS", help="Where to listen.")] = "127.0.0.1",
     port: Annotated[int, Option(min=0, max=65535, metavar="N", help="0 takes a free one.")] = 8000,
+    workers: Annotated[
+        int, Option(min=1, metavar="N", help="Processes, each with a share of the cores.")
+    ] = 1,
     token: Annotated[
         str | None,
         Option(metavar="TEXT", help=f"Require this bearer token. {_TOKEN} keeps it out of `ps`."),
@@ -53,6 +57,7 @@ def serve(
     """Serve models over HTTP, with the Open Inference Protocol."""
     try:
         from clsched.serve import Server, process
+        from clsched.serve.workers import supervise
     except ModuleNotFoundError as error:
         raise options.Refusal(
             f"{error.name} is missing: install clsched with its extra, as in clsched[serve]"
@@ -60,22 +65,28 @@ def serve(
 
     # typer would take an empty variable for an unset one, and leave the server open to all.
     token = os.environ.get(_TOKEN) if token is None else token
+    make = partial(
+        Server,
+        models,
+        token=token,
+        max_body=max_body,
+        allow_hosts=allow_host or (),
+        allow_origins=allow_origin or (),
+        read_only=read_only,
+        max_waiting=max_waiting,
+        device=device,
+        precision=precision,
+        queues=queues,
+        max_batch=max_batch,
+        portable=portable,
+    )
     try:
-        server = Server(
-            models,
-            token=token,
-            max_body=max_body,
-            allow_hosts=allow_host or (),
-            allow_origins=allow_origin or (),
-            read_only=read_only,
-            max_waiting=max_waiting,
-            device=device,
-            precision=precision,
-            queues=queues,
-            max_batch=max_batch,
-            portable=portable,
-        )
+        server = make()
     except ValueError as error:
         raise options.Refusal(str(error)) from None
+    settings = process.Settings(host, port, drain, log_level, has_token=token is not None)
     with process.logs(log_level):
-        process.serve_until_stopped(server, host, port, drain, token=token is not None)
+        if workers == 1:
+            process.serve_alone(server, settings)
+        else:
+            supervise(make, settings, workers)

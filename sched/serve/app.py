@@ -9,7 +9,7 @@ import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import Any, Literal, Self, TypeVar
 
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
@@ -25,11 +25,12 @@ from clsched.serve.calls import Call, Calls
 from clsched.serve.codec import JSON_LENGTH
 from clsched.serve.folders import find_models
 from clsched.serve.inference import infer
-from clsched.serve.metrics import Metrics
+from clsched.serve.metrics import Metrics, exposition
 from clsched.serve.replies import Refused, Reply, error_reply, json_reply, quoted
 from clsched.serve.repository import Model, Version
 
 PathLike = str | os.PathLike[str]
+Chore = Literal["load", "unload", "report"]
 _Headers = Mapping[bytes, bytes]
 _Handler = Callable[[Scope, _Headers, Receive], Awaitable[Reply]]
 _T = TypeVar("_T")
@@ -67,6 +68,8 @@ class Server:
         self._metrics = Metrics(self._models)
         self._json_thread = ThreadPoolExecutor(1, "clsched-json")
         self._is_open = False
+        self.everywhere: Callable[[Chore, str], Awaitable[list[Any]]] = self._only_here
+        """Does a chore in each of the processes that share the port."""
         self._app: ASGIApp = Router(self._routes(), False, self._unknown, self.lifespan)
         if allow_origins:
             self._app = CORSMiddleware(
@@ -119,6 +122,15 @@ class Server:
         name = next(iter(self._models), "") if model is None else model
         with self._model(name).version(None) as version:
             return await version.engine.run(inputs, priority=priority)
+
+    async def here(self, chore: Chore, model: str) -> object:
+        if chore == "report":
+            return self._metrics.families()
+        await (self._model(model).load() if chore == "load" else self._model(model).unload())
+        return None
+
+    async def _only_here(self, chore: Chore, model: str) -> list[Any]:
+        return [await self.here(chore, model)]
 
     def abandon_requests(self) -> None:
         """Answer all unanswered HTTP requests with 503, for when time to drain has run out."""
@@ -188,7 +200,7 @@ class Server:
         return json_reply(describe.model_config(*self._addressed(scope)))
 
     async def _scrape(self, *_: object) -> Reply:
-        return self._metrics.reply()
+        return exposition(await self.everywhere("report", ""))
 
     async def _index(self, scope: Scope, headers: _Headers, receive: Receive) -> Reply:
         only_ready = (await self._message(headers, receive, messages.Index)).ready
@@ -199,24 +211,24 @@ class Server:
         if (await self._message(headers, receive, messages.Control)).parameters:
             raise InputError("a model is loaded from the server's files, with no parameters")
         try:
-            await self._controlled(scope).load()
+            await self._control("load", scope)
         except ModelError as error:
             raise Refused(400, str(error)) from error
         return json_reply({})
 
     async def _unload(self, scope: Scope, headers: _Headers, receive: Receive) -> Reply:
         await self._message(headers, receive, messages.Control)
-        await self._controlled(scope).unload()
+        await self._control("unload", scope)
         return json_reply({})
 
     async def _message(self, headers: _Headers, receive: Receive, kind: type[_T]) -> _T:
         with Call(self._calls, receive, messages.MAX_CONTROL) as call:
             return messages.parsed(await call.body(headers) or b"{}", kind)
 
-    def _controlled(self, scope: Scope) -> Model:
+    async def _control(self, chore: Chore, scope: Scope) -> None:
         if self._read_only:
             raise Refused(403, "this server is read-only: it does not load or unload on request")
-        return self._model(scope["path_params"]["model"])
+        await self.everywhere(chore, self._model(scope["path_params"]["model"]).name)
 
     def _addressed(self, scope: Scope) -> tuple[Model, Version]:
         model = self._model(scope["path_params"]["model"])

@@ -1,7 +1,7 @@
 """What /metrics shows. Each server has a registry of its own, so that one app can mount several."""
 
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import prometheus_client as prometheus
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -38,9 +38,8 @@ class Metrics(Collector):
         if status == 200:
             self._seconds(model).observe(seconds)
 
-    def reply(self) -> Reply:
-        text = prometheus.generate_latest(self._registry)
-        return Reply(text, media_type=b"text/plain; version=0.0.4; charset=utf-8")
+    def families(self) -> list[Metric]:
+        return list(self._registry.collect())
 
     def collect(self) -> Iterator[Metric]:
         labels = ["model", "version"]
@@ -57,3 +56,25 @@ class Metrics(Collector):
                 for size, count in stats.batches.items():
                     batches.add_metric([model.name, number, str(size)], count)
         yield from (waiting, running, batches)
+
+
+def exposition(reports: Sequence[list[Metric]]) -> Reply:
+    """Each worker's families as one text. If there are several, a label tells them apart."""
+    merged: dict[str, Metric] = {}
+    for worker, families in enumerate(reports):
+        label = {"worker": str(worker)} if len(reports) > 1 else {}
+        for family in families:
+            whole = merged.setdefault(
+                family.name, Metric(family.name, family.documentation, family.type)
+            )
+            whole.samples += [each._replace(labels=each.labels | label) for each in family.samples]
+    text = prometheus.generate_latest(_Collected(merged.values()))
+    return Reply(text, media_type=b"text/plain; version=0.0.4; charset=utf-8")
+
+
+class _Collected(Collector):
+    def __init__(self, families: Iterable[Metric]) -> None:
+        self._families = families
+
+    def collect(self) -> Iterable[Metric]:
+        return self._families

@@ -7,8 +7,8 @@ import logging
 import signal
 import socket
 import sys
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import AsyncIterator, Callable, Iterator
+from typing import Any, NamedTuple
 
 import structlog
 import uvicorn
@@ -19,8 +19,18 @@ from clsched.serve.access import is_loopback
 from clsched.serve.app import Server
 from clsched.serve.connection import Connection
 
+BACKLOG = 2048
+STOPPING = (signal.SIGINT, signal.SIGTERM)
 _KEEP_ALIVE_SECONDS = 75
 """Longer than load balancers keep theirs, or they would send on connections that just closed."""
+
+
+class Settings(NamedTuple):
+    host: str
+    port: int
+    drain: int
+    log_level: str
+    has_token: bool
 
 
 @contextlib.contextmanager
@@ -51,13 +61,30 @@ def logs(level: str) -> Iterator[None]:
         structlog.reset_defaults()  # So that an error's message is the last line.
 
 
-def serve_until_stopped(server: Server, host: str, port: int, drain: int, *, token: bool) -> None:
-    """At SIGTERM or SIGINT, stop listening, and give unanswered requests `drain` seconds."""
+def serve_alone(server: Server, settings: Settings) -> None:
+    with bound(settings) as listener:
+
+        @contextlib.asynccontextmanager
+        async def listening() -> AsyncIterator[socket.socket]:
+            listener.listen(BACKLOG)
+            asyncio.get_running_loop().call_soon(announce, listener.getsockname(), settings)
+            yield listener
+
+        run(server, listening, settings.drain)
+
+
+def run(
+    server: Server,
+    listening: Callable[[], contextlib.AbstractAsyncContextManager[socket.socket]],
+    drain: int,
+) -> None:
+    """Load, and then listen. At a signal, give unanswered requests `drain` seconds."""
     config = uvicorn.Config(
         server,
         http=Connection,
         ws="none",
         lifespan="off",  # It would turn a bad model's message into a traceback.
+        backlog=BACKLOG,
         log_config=None,
         access_log=False,
         proxy_headers=False,
@@ -66,27 +93,25 @@ def serve_until_stopped(server: Server, host: str, port: int, drain: int, *, tok
         timeout_graceful_shutdown=drain + 2,
     )
 
-    async def main(listener: socket.socket) -> None:
-        async with server:
-            address, port = listener.getsockname()[:2]
-            if not token and not is_loopback(address):
-                log("warning", "anyone who reaches this address can call: set CLSCHED_TOKEN")
+    async def main() -> None:
+        async with server, listening() as listener:
             web = _Draining(config, server, drain)
             # After draining, uvicorn raises the signal again, for the handler that it found.
-            for number in (signal.SIGINT, signal.SIGTERM):
+            for number in STOPPING:
                 signal.signal(number, lambda *_: setattr(web, "should_exit", True))
             relax_collector()
-            listener.listen(config.backlog)
-            shown = f"[{address}]" if ":" in address else address
-            log("info", "listening", url=f"http://{shown}:{port}")
             await web.serve([listener])
         log("info", "stopped")
 
-    with (
-        _bound(host, port) as listener,
-        asyncio.Runner(loop_factory=config.get_loop_factory()) as runner,
-    ):
-        runner.run(main(listener))
+    with asyncio.Runner(loop_factory=config.get_loop_factory()) as runner:
+        runner.run(main())
+
+
+def announce(address: tuple[Any, ...], settings: Settings) -> None:
+    host, port = address[:2]
+    if not settings.has_token and not is_loopback(host):
+        log("warning", "anyone who reaches this address can call: set CLSCHED_TOKEN")
+    log("info", "listening", url=f"http://{f'[{host}]' if ':' in host else host}:{port}")
 
 
 def relax_collector() -> None:
@@ -95,8 +120,9 @@ def relax_collector() -> None:
     gc.set_threshold(20_000)
 
 
-def _bound(host: str, port: int) -> socket.socket:
+def bound(settings: Settings) -> socket.socket:
     """Before the models load, so that a port in use is told at once."""
+    host, port = settings.host, settings.port
     listener = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET)
     try:
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
