@@ -30,6 +30,7 @@ def main() -> None:
     samples.add_arguments(parser, ["dlrm"], [1])
     parser.add_argument("--clients", type=int, default=64)
     parser.add_argument("--seconds", type=float, default=0.5, help="of each turn")
+    parser.add_argument("--warm", type=float, default=15, help="seconds before clsched's turns")
     parser.add_argument("--turns", type=int, default=5)
     parser.add_argument("--max-batch", type=int, help="clsched's")
     parser.add_argument("--no-peer", action="store_true")
@@ -46,9 +47,9 @@ async def compare(sample: samples.Sample, options: argparse.Namespace) -> None:
     ) as engine:
         await engine.warmup(inputs)  # The server finds the tuned choices in the cache.
         with _servers(sample.model, options) as ports:
-            for port in ports.values():
-                for _ in range(3):
-                    load(port, exchanges, options.seconds / 2)
+            for name, port in ports.items():
+                # Plans for batches are compiled in the background, once they are wanted.
+                load(port, exchanges, options.warm if name.startswith(_OWN) else options.seconds)
             direct, alone, crowded = [], {name: [] for name in ports}, {name: [] for name in ports}
             for _ in range(options.turns):
                 await asyncio.sleep(0.1)

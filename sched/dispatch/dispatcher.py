@@ -18,6 +18,7 @@ import anyio.lowlevel
 import pyopencl as cl
 
 from clsched.device import Device
+from clsched.device.workers import CORES
 from clsched.dispatch.chores import do_chores
 from clsched.dispatch.flight import Flight
 from clsched.dispatch.tenant import Request, Tenant
@@ -226,7 +227,8 @@ class Dispatcher:
             if binding.light and (slot := self.memory.take_idle(binding)):
                 replay = self._board(flight, slot)
                 replay.advance(self._slice(flight))
-                if replay.enqueued and script.measured < _POLL_SECONDS[script.info.kind]:
+                is_short = script.measured < _POLL_SECONDS[script.info.kind]
+                if replay.enqueued and is_short and (CORES > 1 or not script.info.is_cpu):
                     if not self._may_keep(flight, loop):
                         await anyio.lowlevel.checkpoint()
                     while (spin := self._spin(flight)) and not flight.abandoned:
