@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 from collections.abc import Awaitable, Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
@@ -75,7 +75,7 @@ def run(
                 arrays.WRITERS[destination.suffix](file, results)
         print(arrays.to_json(results) if as_json else arrays.summary(results, values=not output))
 
-    _with_engine(work, model, device=device, precision=precision, queues=queues, portable=portable)
+    _open(_engine(model, device, precision, queues, None, portable), work)
 
 
 def bench(
@@ -103,15 +103,8 @@ def bench(
     async def work(engine: clsched.Engine, example: Arrays) -> None:
         await measure(engine, example, clients or [1, 16], seconds, as_json)
 
-    _with_engine(
-        _on_example(work, inputs, batch, sizes),
-        model,
-        device=device,
-        precision=precision,
-        queues=queues,
-        max_batch=max_batch,
-        portable=portable,
-    )
+    engine = _engine(model, device, precision, queues, max_batch, portable)
+    _open(engine, _on_example(work, inputs, batch, sizes))
 
 
 def tune(
@@ -128,15 +121,8 @@ def tune(
     """Time a model's candidate kernels, and store the best."""
     from clsched.cli.tune import tune_with_progress
 
-    _with_engine(
-        _on_example(tune_with_progress, inputs, batch, sizes),
-        model,
-        device=device,
-        precision=precision,
-        queues=queues,
-        max_batch=max_batch,
-        portable=portable,
-    )
+    engine = _engine(model, device, precision, queues, max_batch, portable)
+    _open(engine, _on_example(tune_with_progress, inputs, batch, sizes))
 
 
 def explain(
@@ -168,26 +154,33 @@ def explain(
     async def work(engine: clsched.Engine, example: Arrays) -> None:
         await show_plan(engine, example, picture, as_json)
 
-    _with_engine(
-        _on_example(work, inputs, batch, sizes),
-        model,
-        device=device,
-        precision=precision,
-        queues=queues,
-        max_batch=max_batch,
-        portable=portable,
-    )
+    engine = _engine(model, device, precision, queues, max_batch, portable)
+    _open(engine, _on_example(work, inputs, batch, sizes))
 
 
-def _with_engine(
-    work: Callable[[clsched.Engine], Awaitable[None]], model: Path, **settings: Any
-) -> None:
-    import asyncio
-
+def _engine(
+    model: Path,
+    device: str | None,
+    precision: options.Precision,
+    queues: int | None,
+    max_batch: int | None,
+    portable: bool,
+) -> clsched.Engine:
     try:
-        engine = clsched.Engine(model, **settings)
+        return clsched.Engine(
+            model,
+            device=device,
+            precision=precision,
+            queues=queues,
+            max_batch=max_batch,
+            portable=portable,
+        )
     except ValueError as error:
         raise Refusal(str(error)) from error
+
+
+def _open(engine: clsched.Engine, work: Callable[[clsched.Engine], Awaitable[None]]) -> None:
+    import asyncio
 
     async def main() -> None:
         async with engine:
