@@ -305,15 +305,12 @@ def test_later_processes_tune_nothing_and_survive_a_damaged_cache(tmp_path):
     assert [process.wait(PATIENCE) for process in sharers] == [0, 0]
 
 
-@pytest.mark.anyio
-@pytest.mark.parametrize("anyio_backend", ["asyncio"])
-async def test_an_unwritable_cache_never_stops_a_load(tmp_path, monkeypatch):
-    (tmp_path / "file").touch()  # Permissions would not stop root.
-    monkeypatch.setenv("CLSCHED_CACHE", str(tmp_path / "file" / "cache"))
-    with own_device() as device:
-        async with engine_for(plus_one(), device=device, max_batch=1) as engine:
-            await engine.warmup(filled(0))
-            await assert_adds_one(engine)
+def test_an_unwritable_home_never_stops_a_load(tmp_path, monkeypatch):
+    (file := tmp_path / "file").touch()  # Permissions would not stop root.
+    for name in ("CLSCHED_CACHE", "XDG_CACHE_HOME", "POCL_CACHE_DIR"):
+        monkeypatch.delenv(name, raising=False)
+    assert int(output_of(TUNED, HOME=str(file / "home"), TMPDIR=str(tmp_path))) > 0
+    assert not list(tmp_path.glob("clsched*"))
 
 
 def test_a_cache_takes_no_lock_and_gives_only_whole_entries(tmp_path, monkeypatch):

@@ -1,143 +1,120 @@
-"""Reductions, softmax and normalisation, against NumPy in float64."""
+"""Wherever the proof lets rows be joined, the ops' references agree. No device is needed."""
+
+import contextlib
+from collections import Counter
 
 import numpy as np
-import pytest
+from attrs import evolve
+from conformance import all_cases, is_plain
+from traffic import model_of
 
-from clsched.ops import ArgReduce, Normalize, Reduce, Softmax
-from support import EACH_KIND, GPU, assert_close, check, graph_of, launches, normal, plan_for, run
-
-small = pytest.mark.oclgrind
-
-
-def results(function, *arrays, varying=(0,), **options):
-    return [*run(*graph_of(function, *arrays, varying=varying), **options).values()]
-
-
-def softmax(x, axis):
-    weights = np.exp(x - x.max(axis, keepdims=True))
-    return weights / weights.sum(axis, keepdims=True)
-
-
-@EACH_KIND
-@pytest.mark.parametrize(
-    ("shape", "axis", "varying"),
-    [
-        pytest.param((5, 37), 1, (0, 1), marks=small),
-        pytest.param((2, 9, 20), 1, (0,), marks=small),
-        ((3, 384), 1, (0,)),
-        ((2, 20011), 1, (0,)),
-    ],
-)
-def test_rows_of_each_length_and_direction(rng, shape, axis, varying, facts):
-    x, scale = normal(rng, *shape) * 3 + 1, normal(rng, shape[-1])
-
-    def model(g, x):
-        normalised = g.apply(Normalize([axis], 1e-3), x) * scale + 1
-        return normalised, x.softmax(axis), x.sum(axis), g.apply(ArgReduce("max", axis), x)
-
-    wide = x.astype(np.float64)
-    deviation = np.sqrt(wide.var(axis, keepdims=True) + 1e-3)
-    normalised = (wide - wide.mean(axis, keepdims=True)) / deviation * scale + 1
-    want = [*(a.astype(x.dtype) for a in (normalised, softmax(wide, axis), wide.sum(axis)))]
-    got = results(model, x, varying=varying, facts=facts)
-    for pair in zip(got, [*want, x.argmax(axis)], strict=True):
-        assert_close(*pair)
+import clsched
+from clsched import onnx, ops
+from clsched.builder import Traced
+from clsched.compiler import Signature
+from clsched.compiler.rows import Unproven, prove
+from clsched.compiler.trace import trace
+from clsched.compiler.widen import widened, with_free_rows
+from clsched.extent import product
+from clsched.graph import Undecided, constant, evaluate
+from clsched.ops.elementwise import apply
+from clsched.ops.views import Take
+from support import normal
 
 
-@EACH_KIND
-def test_each_reduction_over_axes_that_are_apart(rng, facts):
-    x = normal(rng, 3, 5, 6)
-    wide, axes = x.astype(np.float64), (0, 2)
-    want = {
-        "mean": wide.mean(axes),
-        "prod": wide.prod(axes),
-        "min": wide.min(axes),
-        "l1": abs(wide).sum(axes),
-        "l2": np.sqrt((wide**2).sum(axes)),
-        "log_sum_exp": np.log(np.exp(wide).sum(axes)),
-    }
-    got = results(lambda g, x: [g.apply(Reduce(kind, axes), x) for kind in want], x, facts=facts)
-    for array, exact in zip(got, want.values(), strict=True):
-        assert_close(array, exact.astype(np.float32))
+def evaluated(graph, arrays):
+    signature, values = Signature.of(graph, [array.shape for array in arrays])
+    inputs = signature.inputs(graph, values)[1]
+    outputs = trace(graph, inputs)
+    return evaluate([*outputs.values()], dict(zip(inputs.values(), arrays, strict=True)))
 
 
-@EACH_KIND
-def test_a_long_sum_keeps_its_accuracy(facts):
-    x = np.full(3_000_001, 0.1, np.float32)
-    assert results(lambda g, x: x.mean(0), x, facts=facts)[0] == pytest.approx(0.1, rel=2e-6)
+def is_joined(graph, joined_graph, first, second):
+    """Whether it is proven for these two requests. If so, each must get what it would alone."""
+    both = [np.concatenate(pair) for pair in zip(first, second, strict=True)]
+    shapes = [array.shape for array in both]
+    try:
+        proof = prove(joined_graph, shapes)
+        alone = [evaluated(graph, request) for request in (first, second)]
+    except (Unproven, Undecided, clsched.Error):
+        return False
+    if not proof.scope.bind([len(first[0]), *Signature.of(joined_graph, shapes)[1][1:]]):
+        return False
+    outputs = evaluated(joined_graph, both)
+    for axis, whole, *wanted in zip(proof.axes.values(), outputs, *alone, strict=True):
+        parts = [whole] * 2 if axis is None else np.split(whole, 2, axis)
+        for got, want in zip(parts, wanted, strict=True):
+            assert got.shape == want.shape, graph.name
+            np.testing.assert_allclose(got, want, 2e-3, 1e-4, err_msg=graph.name)
+    return True
 
 
-@EACH_KIND
-def test_halves_are_summed_in_float32(facts):
-    def model(g, x):
-        tens = g.pool(x, "max", 1).map("relu6") * 2
-        return g.pool(tens, "average"), tens.sum(2, 3) / 1e4
-
-    x = np.full((1, 8, 112, 112), 5, np.float32)
-    mean, total = results(model, x, facts=facts, precision="fp16")
-    assert_close(mean, np.full((1, 8, 1, 1), 10, np.float32))
-    assert_close(total, np.full((1, 8), 12.544, np.float32), 1e-3)
-
-
-@EACH_KIND
-def test_infinities_nans_and_ties(facts):
-    x = np.float32([[1e30, 0, -1e30, 1e30, 0], [-np.inf] * 5, [0, np.nan, 2, np.nan, -np.inf]])
-    x = np.concatenate([x, np.float32([[-np.inf, -200, -np.inf, 0, -np.inf]])])
-
-    def model(g, x):
-        last = g.apply(ArgReduce("max", 1, last=True), x)
-        return x.softmax(), g.apply(Softmax(log=True), x), x.max(1), last
-
-    weights, logs, top, last = results(model, x, facts=facts)
-    nan = [np.nan] * 5
-    assert_close(weights, np.float32([[0.5, 0, 0, 0.5, 0], nan, nan, [0, 0, 0, 1, 0]]))
-    assert_close(logs[3], x[3])
-    assert_close(top, x.max(1))
-    assert last.tolist() == [3, 4, 3, 3]
-
-
-@EACH_KIND
-def test_a_large_mean_does_not_cancel_the_variance(rng, facts):
-    x = normal(rng, 2, 96) + 1000
-    wide = x.astype(np.float64)
-    centred, rms = results(
-        lambda g, x: [g.apply(Normalize(epsilon=0, centre=c), x) for c in (True, False)],
-        x,
-        facts=facts,
+def check_both_ways(graph, first, second, counts):
+    counts["tried"] += 1
+    with contextlib.suppress(Unproven):
+        counts["directly"] += is_joined(graph, with_free_rows(graph), first, second)
+    counts["by rows"] += is_joined(
+        graph, widened(graph), *([a[:1] for a in r] for r in (first, second))
     )
-    want = (wide - wide.mean(1, keepdims=True)) / wide.std(1, keepdims=True)
-    assert_close(centred, want.astype(np.float32), 2e-4)
-    assert_close(rms, (wide / np.sqrt((wide**2).mean(1, keepdims=True))).astype(np.float32))
 
 
-def test_integers_are_reduced_exactly(rng):
-    x = rng.integers(-(2**55), 2**55, (3, 41))
-    total, top = results(lambda g, x: (x.sum(1), x.max(0)), x, facts=GPU)
-    assert_close(total, x.sum(1))
-    assert_close(top, x.max(0))
+def test_every_operator_in_onnxs_node_tests():
+    counts = Counter()
+    for name, case in all_cases().items():
+        if "expanded" in name or not is_plain(case):
+            continue
+        try:
+            graph = onnx.load(case.model.SerializeToString())
+        except clsched.ModelError:
+            continue
+        given = dict(zip(graph.inputs, map(np.asarray, case.data_sets[0][0]), strict=False))
+        able = [spec for spec, array in given.items() if array.ndim and array.size]
+        alike = tuple(spec for spec in able if len(given[spec]) == len(given[able[0]]))
+        for varying in {alike, *((spec,) for spec in able[:3])} - {()}:
+            fixed = {s.name: constant(array) for s, array in given.items() if s not in varying}
+            free = tuple(evolve(spec, shape=("rows", *given[spec].shape[1:])) for spec in varying)
+            changed = evolve(graph, inputs=free, constants={**graph.constants, **fixed}, name=name)
+            first = [given[spec] for spec in varying]
+            check_both_ways(changed, first, [np.flip(array) for array in first], counts)
+    print(counts)
+    assert min(counts["directly"], counts["by rows"]) > 600
 
 
-@pytest.mark.oclgrind
-@EACH_KIND
-def test_elementwise_ops_join_the_row_op_that_reads_them(rng, facts):
-    x, mask = normal(rng, 2, 7, 12), rng.integers(2, size=(2, 7, 1))
+def moved(choices, x):
+    """A random op on random axes. Extents are often equal, which hides mistakes from shapes."""
+    axis, other = (int(n) for n in choices.integers(x.rank, size=2))
+    order, shape = choices.permutation(x.rank).tolist(), x.shape
+    moves = [
+        lambda: ops.Softmax(axis)(x),
+        lambda: apply("sub", x, ops.Reduce("mean", (axis,), keepdims=True)(x)),
+        lambda: ops.Transpose(order)(x),
+        lambda: apply("mul", x, ops.Transpose(order)(x)),
+        lambda: ops.Concat(axis)(x, apply("neg", x)),
+        lambda: Take(axis, shape[axis] - 1, shape[axis], -1)(x),
+        lambda: ops.Gather(axis)(x, constant([0, -1, 0, 0])),
+        lambda: ops.MatMul()(x, constant(np.float32([[1, 2], [3, 5]]))),
+        lambda: apply("add", x, constant(np.float32([1, 2]).reshape(2, *[1] * other))),
+        lambda: ops.Reshape((product(shape[:axis]), product(shape[axis:])))(x),
+        lambda: ops.Reshape((*shape[:axis], 2, -1, *shape[axis + 1 :]))(x),
+        lambda: ops.Reshape((*shape[:axis], -1, 2, *shape[axis + 1 :]))(x),
+        lambda: ops.Reshape((*shape[:axis], 1, *shape[axis:]))(x),
+        lambda: ops.Reshape([shape[n] for n in order])(x),
+    ]
+    return moves[choices.integers(len(moves))]()
 
-    def model(g, x, mask):
-        pooled = (x * mask.cast(np.float32)).sum(1)
-        nearest = g.apply(ArgReduce("min", 2), abs(x - 1))
-        return pooled, (x * 2 + 1).softmax(1), g.apply(Normalize(), x.relu()) + x, nearest
 
-    assert len(launches(plan_for(*graph_of(model, x, mask)))) == 4
-    check(model, x, mask, facts=facts)
+def test_random_chains_of_views_and_reductions(rng):
+    counts = Counter()
+    for seed in range(1500):
 
+        def chain(x, seed=seed):
+            choices = np.random.default_rng(seed)
+            for _ in range(4):
+                x = moved(choices, x)
+            return x
 
-@EACH_KIND
-@pytest.mark.parametrize("precision", ["fp32", "fp16"])
-def test_a_few_long_rows_are_normalised_in_parts(rng, precision, facts):
-    x, scale = normal(rng, 1, 8, 300, 500) + 3, normal(rng, 8, 1, 1)
-
-    def model(g, x):
-        return g.apply(Normalize([1, 2, 3]), x.map("tanh") * 2) * scale, x.mean(2, 3)
-
-    assert len(launches(plan_for(*graph_of(lambda g, x: model(g, x)[0], x)))) > 1
-    check(model, x, facts=facts, precision=precision)
+        with contextlib.suppress(clsched.ModelError):
+            graph = model_of(lambda g, x: g.apply(Traced(chain), x), ("rows", 2, 2), name=str(seed))
+            check_both_ways(graph, [normal(rng, 2, 2, 2)], [normal(rng, 2, 2, 2)], counts)
+    print(counts)
+    assert 100 < min(counts["directly"], counts["by rows"]) < 0.8 * counts["tried"]

@@ -1,14 +1,19 @@
 """Finds the devices, and opens each once for the process."""
 
 import atexit
+import contextlib
 import functools
 import importlib.metadata
 import os
+import shutil
+import sys
+import tempfile
 import threading
 from collections.abc import Iterator
 from ctypes import byref, c_uint, c_uint64
 from typing import Literal, TypeAlias
 
+import platformdirs
 import pyopencl as cl
 from attrs import frozen
 
@@ -29,6 +34,8 @@ _FORKED = (
     "with multiprocessing's 'spawn' method."
 )
 _opened: list[Device] = []
+_lent_folders: dict[int, str] = {}
+"""By process, since the child of a fork must leave its parent's alone."""
 _lock = threading.Lock()
 
 
@@ -143,6 +150,7 @@ def _shares_memory(device: cl.Device) -> bool:
 
 def _all_devices() -> Iterator[cl.Device]:
     _announce_intel_runtime()
+    _lend_pocl_a_cache()
     # Loading the drivers takes long, and pyopencl would hold the GIL meanwhile.
     count = c_uint()
     if api.blocking.clGetPlatformIDs(0, None, byref(count)) or not count.value:
@@ -163,12 +171,26 @@ def _announce_intel_runtime() -> None:
                 os.environ["OCL_ICD_FILENAMES"] = os.pathsep.join(filter(None, paths))
 
 
+def _lend_pocl_a_cache() -> None:
+    """It lists no device if it cannot write to its own, as in a container without a home."""
+    if "POCL_CACHE_DIR" in os.environ or sys.platform != "linux":
+        return
+    folder = platformdirs.user_cache_path("pocl")
+    nearest = next(path for path in (folder, *folder.parents) if os.path.exists(path))
+    if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
+        with contextlib.suppress(OSError):
+            os.environ["POCL_CACHE_DIR"] = tempfile.mkdtemp(prefix="clsched-pocl-")
+            _lent_folders[os.getpid()] = os.environ["POCL_CACHE_DIR"]
+
+
 @atexit.register
 def _stop() -> None:
     for device in _opened:
         if not device.forked:
             device.fail("the process is ending")
             device.workers.join()
+    if folder := _lent_folders.get(os.getpid()):
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 def _disown() -> None:

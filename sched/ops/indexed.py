@@ -119,7 +119,10 @@ class GatherAt(_Indexed):
             place if place is not None and same(extent, self.shape[place]) else None
             for place, extent in zip(self.places, source.shape, strict=True)
         )
-        return [walked, *(broadcast_axes(index, call.outputs[0]) for index in indices)]
+        # Along a part of a longer axis, each position of an index meets other elements.
+        partly = set(self.places) - set(walked)
+        looped = (broadcast_axes(index, call.outputs[0]) for index in indices)
+        return [walked, *(tuple(None if n in partly else n for n in each) for each in looped)]
 
     def lower(self, site: Site) -> None:
         found, code, rank = self._positions(site, self.shape), site.code(), len(self.shape)
