@@ -151,9 +151,8 @@ def test_the_manual_has_every_public_name():
 
 
 def test_the_manual_has_every_option_of_the_command():
-    text = (ROOT / "docs/command.md").read_text()
     for name, command in typer.main.get_command(app).commands.items():
+        text = (ROOT / "docs" / ("serving.md" if name == "serve" else "command.md")).read_text()
         assert f"clsched {name}" in text
-        if name != "serve":
-            options = {o for parameter in command.params for o in parameter.opts if o[:2] == "--"}
-            assert not options - set(re.findall(r"--[\w-]+", text))
+        options = {o for parameter in command.params for o in parameter.opts if o[:2] == "--"}
+        assert not options - set(re.findall(r"--[\w-]+", text))
