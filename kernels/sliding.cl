@@ -1,7 +1,7 @@
 {# The frame of a kernel that Sliding launches. Import it with context.
    Its block gives the kernel's own parts: caller("add", sum, cell, tap), which takes a cell into a
    sum, and caller("finish", sum, position), which completes the sum at a position of the last axis.
-   Cells outside the source are `identity`. #}
+   `term` says which input of its group the cell is. Cells outside the source are `identity`. #}
 {% from "items.cl" import each with context %}
 {% from "window.cl" import each_tap, positions with context %}
 {% macro slide(identity) %}
@@ -9,15 +9,23 @@
 {% set width, pixels, line, outer = variant.width, range(variant.pixels), window[-1], window[:-1] %}
 {% set vector = source.type ~ (width if width > 1 else "") %}
 {% set index = "long" if device.is_cpu else "int" %}
-{% macro load(at) %}{{ source.load("sample", *(names("i", outer) + [at, "channel"]), width=width) }}{% endmacro %}
-{% macro declare(name, at, safe) %}
+{% set terms, spread = group[0], width > group[1] > 1 %}
+{% macro load(at, term) %}
+{% set pixel = ["sample"] + names("i", outer) + [at] %}
+{% if group == (1, 1) %}{{ source.load(*(pixel + ["channel"]), width=width) }}
+{%- elif spread %}({{ source.load(*(pixel + ["channel"]), width=width) }}).s
+{%- for lane in range(width) %}{{ "%x" % (lane - lane % terms + term) }}{% endfor %}
+{%- else %}({{ vector }})({{ source.load(*(pixel + ["(uint)channel / %d * %d + term" % (group[1], terms)])) }})
+{%- endif %}
+{% endmacro %}
+{% macro declare(name, at, safe, term) %}
 {% set within = "true" if safe else "(uint)(%s) < %s" % (at, code.number(line.extent)) %}
 {% if eager %}
     // No branch stands between the loads, so that their latencies overlap.
-    {{ vector }} {{ name }} = {{ load(at if safe else "%s ? %s : 0" % (within, at)) }};
+    {{ vector }} {{ name }} = {{ load(at if safe else "%s ? %s : 0" % (within, at), term) }};
     {{ name }} = inside & ({{ within }}) ? {{ name }} : ({{ vector }})({{ identity }});
 {% else %}
-    const {{ vector }} {{ name }} = {{ within }} ? {{ load(at) }} : ({{ vector }})({{ identity }});
+    const {{ vector }} {{ name }} = {{ within }} ? {{ load(at, term) }} : ({{ vector }})({{ identity }});
 {% endif %}
 {% endmacro %}
 {% call each() %}
@@ -48,17 +56,28 @@ for ({{ index }} lane = 0; lane < {{ run }}; lane += {{ width }}) {
 {% for pixel in pixels %}
     {{ vector }} sum{{ pixel }} = {{ identity }};
 {% endfor %}
-{% call each_tap(outer, eager) %}
+{% call each_tap(outer, eager, rolled=terms > 1) %}
+{# A swizzle needs a constant term. #}
+{% for term in range(terms) if spread or term == 0 %}
+{% if spread or terms == 1 %}
+    {
+    const int term = {{ term }};
+{% else %}
+#pragma unroll 1
+    for (long term = 0; term < {{ terms }}; ++term) {
+{% endif %}
 {% for cell, uses in cells %}
-    {{ declare("cell%d" % cell, "start + %d" % cell, cell in safe) }}
+    {{ declare("cell%d" % cell, "start + %d" % cell, cell in safe, term) }}
 {% for pixel, t in uses %}
     {{ part("add", "sum%d" % pixel, "cell%d" % cell, "tap * %d + %d" % (line.taps, t)) }}
 {% endfor %}
 {% else %}
     for (int t = 0; t < {{ line.taps }}; ++t) {
 {% for pixel in pixels %}
-        {{ declare("cell%d" % pixel, "start + %d + t * %d" % (pixel * line.stride, line.dilation), false) }}
+        {{ declare("cell%d" % pixel, "start + %d + t * %d" % (pixel * line.stride, line.dilation), false, term) }}
         {{ part("add", "sum%d" % pixel, "cell%d" % pixel, "tap * %d + t" % line.taps) }}
+{% endfor %}
+    }
 {% endfor %}
     }
 {% endfor %}

@@ -2,9 +2,11 @@
    The block sees the input positions i0, i1... and `tap`, and only runs where they are inside.
    An `eager` one always runs: it sees `inside`, and positions outside are replaced by 0.
    Import it with context. #}
-{% macro each_tap(window, eager=false) %}
+{% macro each_tap(window, eager=false, rolled=false) %}
 {% for axis in window %}
-{% if axis.taps <= (5 if eager else 3) %}
+{% if rolled %}
+#pragma unroll 1
+{% elif axis.taps <= (5 if eager else 3) %}
 #pragma unroll
 {% endif %}
 for (int t{{ loop.index0 }} = 0; t{{ loop.index0 }} < {{ axis.taps }}; ++t{{ loop.index0 }}) {

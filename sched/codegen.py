@@ -20,6 +20,7 @@ from clsched.kernel import DeviceInfo, Launch, render
 from clsched.tensor import FLOAT16, FLOAT32, FLOAT64, DType, Kind, Storage, View, merged_axes
 
 Coordinate = str | int
+_MAP_RUN = 128
 _LANES = "0123456789abcdef"
 _LOAD_TEXEL = "#define load_texel(image, at) read_imagef(image, (int)((uint)(at) / 4))"
 
@@ -163,7 +164,8 @@ class Code:
             span = 1 << (span.bit_length() - 1)
         else:
             span = threads = min(256 if self.device.ptx else 128, self.device.max_threads)
-        context |= {"item_count": self.argument(count), "item_span": span}
+        spelled = self.number(span) if self.device.is_cpu else span
+        context |= {"item_count": self.argument(count), "item_span": spelled}
         context["bands"] = bands and evolve(bands, per_tile=span)
         return self.launch(template, tiles=ceil_div(count, span), threads=threads, **context)
 
@@ -384,18 +386,21 @@ def map_launch(result: Result, device: DeviceInfo, image: bool = False) -> Launc
     width = device.vector_width * (2 if halves and multiple_of(columns, 8) else 1)
     while width > max(1, typical(columns)):
         width //= 2
-    code = Code(device)
-    vectors = ceil_div(columns, width)
+    # On a CPU an item is a run of vectors, whose place costs little even with extents as arguments.
+    run = _MAP_RUN if device.is_cpu and typical(columns) >= 4 * width else 1
+    code = Code(device, general=run > 1)
+    vectors = ceil_div(columns, run * width)
     out = code.result(result, range(inner), range(inner, result.view.rank))
     for operand in out.operands.values():
         operand.through_image(image)
     return code.launch_items(
         "map",
         rows * vectors,
-        width,
+        min(run * width, typical(columns)),
+        run=run,
         out=out,
         grid=code.unravel("item", (rows, vectors)),
-        columns=columns,
+        columns=code.number(columns),
         width=width,
         ragged=not multiple_of(columns, width),
     )

@@ -48,6 +48,11 @@ class DeviceInfo:
         return self.kind == "cpu"
 
     @property
+    def vector_registers(self) -> int:
+        """A CPU's. AVX has 16. AVX-512 and NEON, whose vectors are wider and narrower, have 32."""
+        return 16 if self.vector_width == 8 else 32
+
+    @property
     def chains(self) -> bool:
         """Whether work-groups may wait for each other. Only where that has been tested."""
         return self.ptx == 90

@@ -176,3 +176,19 @@ def test_a_line_of_launches_needs_two_buffers(image, conv):
     assert [max(traced(s.nbytes) for s in sharers) for sharers in plan.buffers] == [
         image.nbytes
     ] * 2
+
+
+def test_growing_concats_copy_nothing(rng):
+    kernels = [normal(rng, 4, channels, 1, 1) for channels in (3, 4, 8, 12)]
+
+    def dense_block(g, x):
+        features = [g.conv(x, kernels[0])]
+        for kernel in kernels[1:]:
+            features.append(g.conv(g.concat(features, 1), kernel))
+        return g.pool(g.concat(features, 1), "max", 2)
+
+    source = normal(rng, 2, 3, 5, 4)
+    plan = plan_for(*graph_of(dense_block, source))
+    assert "map" not in {launch.family for launch in launches(plan)}
+    graph, inputs = graph_of(dense_block, source)
+    assert_close(run(graph, inputs), reference(graph, inputs))

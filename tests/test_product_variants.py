@@ -9,6 +9,7 @@ from clsched.ops.conv import Conv
 from clsched.ops.products.blocked import Blocked
 from clsched.ops.products.depthwise import Depthwise
 from clsched.ops.products.direct import Direct
+from clsched.ops.products.grouped import Grouped
 from clsched.ops.products.tiled import SHAPES, Tiled
 from clsched.ops.products.vectors import Vectors
 from clsched.ops.products.winograd import Winograd
@@ -106,7 +107,7 @@ def test_reading_through_an_image(rng, force, variant, precision):
 @pytest.mark.oclgrind
 @pytest.mark.parametrize(
     ("kernel", "outputs"),
-    [((3, 3), (4, 4)), ((3, 3), (2, 4)), ((5, 5), (2, 2)), ((1, 7), (1, 2)), ((3, 1), (4, 1))],
+    [((3, 3), (4, 4)), ((3, 3), (2, 4)), ((5, 5), (2, 2)), ((1, 7), (1, 4)), ((3, 1), (4, 1))],
 )
 @pytest.mark.parametrize(
     ("inner", "facts"), [(Blocked(1, 1), SMALL_GPU), (Vectors(3, 2, 4), CPU)], ids=["gpu", "cpu"]
@@ -121,9 +122,11 @@ def test_winograd(rng, force, kernel, outputs, inner, facts):
 
 @pytest.mark.oclgrind
 @pytest.mark.parametrize(("kernel", "outputs"), [((3, 3), (4, 4)), ((7, 1), (2, 1))])
-def test_fused_winograd(rng, force, kernel, outputs):
+@pytest.mark.parametrize("local_bytes", [256, 32768], ids=["private", "local"])
+def test_fused_winograd(rng, force, kernel, outputs, local_bytes):
     force(FusedWinograd(outputs, Vectors(3, 2, 4), blocks=2))
-    facts = {**CPU, "cache_bytes": 256}  # So little that it prefetches, where it can.
+    # So little cache that it prefetches, where it can.
+    facts = {**CPU, "cache_bytes": 256, "local_bytes": local_bytes}
     check_conv(rng, (2, 8, 9, 6), (12, 8, *kernel), pads="SAME", varying=(0, 3), facts=facts)
 
 
@@ -142,6 +145,37 @@ def test_depthwise(rng, force, facts, kernel, settings, varying):
     check_conv(
         rng, (2, 8, 4, 7), (8, 1, *kernel), groups=8, facts=facts, varying=varying, **settings
     )
+
+
+@pytest.mark.oclgrind
+@pytest.mark.parametrize(
+    ("width", "inputs", "outputs", "kernel", "settings"),
+    [
+        (16, 4, 4, (3, 3), {"pads": 1}),
+        (4, 2, 2, (1, 9), {"pads": "SAME", "dilations": 2}),
+        (4, 3, 8, (2, 3), {"pads": (0, 3, 1, 1), "strides": 2}),
+        (2, 1, 2, (3,), {}),
+    ],
+)
+def test_narrow_groups(rng, force, width, inputs, outputs, kernel, settings):
+    force(Grouped(Sliding(width, 3)))
+    source, weights = (2, 8 * inputs, 4, 7)[: 2 + len(kernel)], (8 * outputs, inputs, *kernel)
+    check_conv(rng, source, weights, groups=8, facts=CPU, varying=(0, 2), **settings)
+
+
+@pytest.mark.parametrize("width", [4, 8])
+def test_default_choices_for_narrower_vectors(rng, width):
+    """NEON's and AVX2's, with a small cache."""
+    shapes = [(24, 3, 3, 3), (24, 1, 3, 3), (32, 24, 1, 1), (32, 4, 3, 3), (40, 32, 3, 3)]
+    kernels = [normal(rng, *shape) for shape in shapes]
+
+    def model(g, x):
+        for kernel, groups in zip(kernels, (1, 24, 1, 8, 1), strict=True):
+            x = g.conv(x, kernel, groups=groups, pads="SAME", activation="relu")
+        return x
+
+    facts = {**CPU, "vector_width": width, "cache_bytes": 256 << 10}
+    check(model, normal(rng, 2, 3, 30, 30), facts=facts)
 
 
 def test_candidates_respect_small_limits(rng):

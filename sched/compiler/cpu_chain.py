@@ -13,7 +13,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 import numpy as np
 from attrs import define, evolve, field
 
-from clsched.extent import Extent, Sym
+from clsched.extent import Extent, Sym, size_class
 from clsched.graph import digest
 from clsched.kernel import DeviceInfo, Launch, Stage, render
 from clsched.plan import Action, Step
@@ -24,7 +24,7 @@ FEWEST_LAUNCHES = 12
 """A smaller plan gains little, and its own kernels can be shared with other plans."""
 _MAX_SECONDS = 2e-3
 """No longer than the dispatcher's shortest slice."""
-_BUFFERS, _EXTENTS = 64, 96
+_BUFFERS, _EXTENTS = 64, 64
 """A chain's parameters, within the 1 KB that OpenCL promises."""
 _FEWEST_BODIES = 12
 _SPACING = 32
@@ -109,7 +109,7 @@ def chain_on_cpu(
         if isinstance(part, _Run):
             first, last = part.steps[0], part.steps[-1]
             label = first.label if first is last else f"{first.label} to {last.label}"
-            result.append(Step(_chain(part, *next(kernels), counters, draft), label))
+            result.append(Step(_chain(part, next(kernels), counters, draft), label))
         else:
             result.append(evolve(part, waits=(), flush=False))
     return result, [counters]
@@ -131,10 +131,8 @@ def _runs(
         yield run
 
 
-def _kernels(
-    runs: Sequence[_Run], most_bodies: int, device: DeviceInfo
-) -> list[tuple[Launch, list[str]]]:
-    """For each run, a kernel that has its bodies, and the names of all that kernel's bodies."""
+def _kernels(runs: Sequence[_Run], most_bodies: int, device: DeviceInfo) -> list[Launch]:
+    """For each run, a kernel that has its bodies. Its `stages` are all of the kernel's bodies."""
     families: list[dict[str, Launch]] = [{}]
     homes = []
     for run in runs:
@@ -145,26 +143,32 @@ def _kernels(
             families.append({})
         families[home] |= run.bodies
         homes.append(home)
-    kernels = [(_kernel([f[name] for name in sorted(f)], device), sorted(f)) for f in families]
+    # Each parameter adds to the time of a launch. Round numbers let more plans share a kernel.
+    buffers = -(-max(len(run.buffers) for run in runs) // 8) * 8
+    extents = size_class(max(len(run.extents) for run in runs))
+    kernels = [
+        _kernel([family[name] for name in sorted(family)], buffers, extents, device)
+        for family in families
+    ]
     return [kernels[home] for home in homes]
 
 
-def _kernel(bodies: Sequence[Launch], device: DeviceInfo) -> Launch:
-    """Still without arguments."""
+def _kernel(bodies: Sequence[Launch], buffers: int, extents: int, device: DeviceInfo) -> Launch:
+    """Its arguments are still to come."""
     context = {
         "bodies": bodies,
         "kinds": parameter_kinds,
         "most_numbers": 1 + max(len(body.arguments) for body in bodies),
-        "buffers": range(_BUFFERS),
-        "extents": range(_EXTENTS),
+        "buffers": range(buffers),
+        "extents": range(extents),
         "cores": device.compute_units,
         "spacing": _SPACING,
     }
     parameters = (
         "const global int* table",
         "global int* counters",
-        *(f"global uchar* buffer{n}" for n in range(_BUFFERS)),
-        *(f"int extent{n}" for n in range(_EXTENTS)),
+        *(f"global uchar* buffer{n}" for n in range(buffers)),
+        *(f"int extent{n}" for n in range(extents)),
     )
     return Launch(
         "cpu_chain",
@@ -178,12 +182,12 @@ def _kernel(bodies: Sequence[Launch], device: DeviceInfo) -> Launch:
         local_bytes=max(body.local_bytes for body in bodies),
         definitions="\n".join(map(stage_function, bodies)),
         attributes=bodies[0].attributes,
+        stages=tuple(Stage(body, "", ()) for body in bodies),
     )
 
 
-def _chain(
-    run: _Run, kernel: Launch, bodies: Sequence[str], counters: Storage, draft: Draft
-) -> Launch:
+def _chain(run: _Run, kernel: Launch, counters: Storage, draft: Draft) -> Launch:
+    bodies = [body.launch.name for body in kernel.stages]
     buffers = {storage: n for n, storage in enumerate(run.buffers)}
     extents = {terms: n for n, terms in enumerate(run.extents)}
     stages, words = list[Stage](), [len(run.steps)]
@@ -199,16 +203,14 @@ def _chain(
                 words += [0, extents[item.terms]] if isinstance(item, Sym) else [item, 0]
     # A number beyond 32 bits belongs to a tensor that is refused before anything runs.
     table = draft.table(np.array(words, np.int64).astype(INT32))
-    arguments = (
-        *(table.storage, counters, *buffers),
-        *(table.storage,) * (_BUFFERS - len(buffers)),
-        *run.extents.values(),
-        *(0,) * (_EXTENTS - len(extents)),
-    )
+    pointers = sum("*" in parameter for parameter in kernel.parameters)
+    arguments: list[Storage | Extent] = [table.storage, counters, *buffers]
+    arguments += [*[table.storage] * (pointers - len(arguments)), *run.extents.values()]
+    arguments += [0] * (len(kernel.parameters) - len(arguments))
     launches = [stage.launch for stage in stages]
     return evolve(
         kernel,
-        arguments=arguments,
+        arguments=tuple(arguments),
         reads=(table, *(view for launch in launches for view in launch.reads)),
         writes=(
             View.whole(counters, (counters.size,)),

@@ -34,9 +34,13 @@ class Sliding:
         source: View,
         result: Result,
         window: Window,
+        group: tuple[int, int] = (1, 1),
         **context: Any,
     ) -> Launch:
-        """For a template built on sliding.cl. The views are (sample, *spatial, channel)."""
+        """For a template built on sliding.cl. The views are (sample, *spatial, channel).
+
+        A result is made from all the channels of its `group`, which has so many inputs and outputs.
+        """
         samples, *outer, outputs, channels = result.view.shape
         counts = range(_RUN_VECTORS if code.device.is_cpu else 1, 0, -1)
         run = next(self.width * n for n in counts if multiple_of(channels, self.width * n))
@@ -52,12 +56,13 @@ class Sliding:
         return code.launch_items(
             template,
             product(grid),
-            run * self.pixels * tap_count(window),
+            run * self.pixels * tap_count(window) * group[0],
             bands=bands,
             variant=self,
             window=window,
             grid=code.unravel("item", grid),
             run=run,
+            group=group,
             cells=sorted(cells.items()),
             safe=[cell for cell in cells if self._always_inside(line, cell)],
             whole_blocks=multiple_of(outputs, self.pixels),
@@ -75,12 +80,16 @@ class Sliding:
         return all(not isinstance(margin, Sym) and margin >= 0 for margin in margins)
 
 
+def pixel_counts(outputs: int, most: int) -> list[int]:
+    """The best blocks for a CPU. Each also loads a pixel or two of its neighbours."""
+    return sorted(range(min(most, outputs), 0, -1), key=lambda n: -(-outputs // n) * (n + 1))[:2]
+
+
 def sliding_variants(source: View, result: View, device: DeviceInfo) -> list[Sliding]:
     """Best guess first, for views that are (sample, *spatial, channel)."""
     width, outputs = lanes(source.shape[-1], source.dtype, device), typical(result.shape[-2])
     if device.is_cpu:
-        # Each block also loads a pixel or two of its neighbours.
-        counts = sorted(range(8, 1, -1), key=lambda n: -(-outputs // n) * (n + 1))[:2]
+        counts = pixel_counts(outputs, 8)
     else:
         # Blocks save loads, but only once there are work-items enough to fill the device.
         spare = typical(result.size) // (width * 512 * device.compute_units)

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from clsched.compiler.fold import without_repeats
 from clsched.compiler.patterns.activations import gelu, silu
 from clsched.compiler.patterns.attention import attention
+from clsched.compiler.patterns.concats import nest_concats
 from clsched.compiler.patterns.lookups import joined_lookups, summed_lookups
 from clsched.compiler.patterns.norms import normalisation
 from clsched.compiler.patterns.products import merge_siblings, unflattened_product
@@ -18,7 +19,7 @@ from clsched.graph import Call, Value
 def recognise(outputs: Mapping[str, Value]) -> dict[str, Value]:
     spelled_out = (normalisation, softmax, gelu, silu, rotary_embedding, attention)
     outputs = rewrite(outputs, _first(fewer_views, *spelled_out, joined_lookups, summed_lookups))
-    outputs = merge_siblings(without_repeats(outputs))
+    outputs = merge_siblings(nest_concats(without_repeats(outputs)))
     return rewrite(outputs, _first(fewer_views, unflattened_product, elementwise_before_views))
 
 

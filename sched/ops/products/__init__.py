@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 from clsched.ctype import computed_dtype
 from clsched.kernel import DeviceInfo
-from clsched.ops.products import cpu, depthwise, dots, gpu, tensor_cores
+from clsched.ops.products import cpu, depthwise, dots, gpu, grouped, tensor_cores
 from clsched.ops.products.direct import Direct
 from clsched.ops.products.problem import Product, Variant
 from clsched.site import Site
@@ -21,6 +21,7 @@ def _on_gpu(problem: Product, device: DeviceInfo) -> list[Variant]:
 
 _FAMILIES: Sequence[Callable[[Product, DeviceInfo], Sequence[Variant]]] = (
     depthwise.variants,
+    grouped.variants,
     cpu.variants,
     _on_gpu,
 )

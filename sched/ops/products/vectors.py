@@ -164,8 +164,7 @@ def variants(problem: Product, device: DeviceInfo) -> list[Vectors]:
     width, rows, columns = device.vector_width, typical(problem.rows), typical(problem.columns)
     while width > 2 and width >= 2 * columns:
         width //= 2
-    # AVX has 16 registers. AVX-512 and NEON, whose vectors are wider and narrower, have 32.
-    registers = 16 if device.vector_width == 8 else 32
+    registers = device.vector_registers
 
     def blocks(vectors: int) -> Iterator[Vectors]:
         for height in range(min(_MOST_ROWS, (registers - 1) // vectors - 1), 0, -1):

@@ -1,0 +1,79 @@
+"""Convolutions on a CPU whose groups are too narrow for a block of products.
+
+They slide like depthwise ones. Each cell of a group is spread over the lanes of its results.
+"""
+
+from attrs import frozen
+
+from clsched.codegen import lanes
+from clsched.extent import Sym, typical
+from clsched.kernel import DeviceInfo
+from clsched.ops.products import cpu
+from clsched.ops.products.problem import Product, Variant
+from clsched.ops.sliding import Sliding, pixel_counts
+from clsched.ops.weights import WeightLayout
+from clsched.site import Site
+from clsched.tensor import FLOAT32, View
+
+_LAYOUT = WeightLayout((("k", None), ("i", None), ("g", None), ("o", None)))
+_MOST_PIXELS = 14
+
+
+@frozen
+class Grouped:
+    """A vector lies within a group, or is whole groups with as many inputs as outputs."""
+
+    sliding: Sliding
+
+    def lower(self, problem: Product, site: Site) -> None:
+        code = site.code()
+        launch = self.sliding.launch(
+            "products/depthwise",
+            code,
+            _joined(problem.source),
+            problem.result.rearranged(_joined),
+            problem.window,
+            group=(int(problem.channels), int(problem.columns)),
+            flops=problem.flops,
+            weights=code.read(problem.pack_weights(site, _LAYOUT, FLOAT32), (0, 1), (2, 3)),
+        )
+        site.emit(launch)
+
+
+def _joining(view: View) -> View | None:
+    """(group, sample, *spatial, channel) as (sample, *spatial, the channels of all groups)."""
+    groups, *pixels, channels = view.shape
+    moved = view.transposed((*range(1, view.rank - 1), 0, view.rank - 1))
+    return moved.reshaped((*pixels, groups * channels))
+
+
+def _joined(view: View) -> View:
+    joined = _joining(view)
+    assert joined is not None
+    return joined
+
+
+def variants(problem: Product, device: DeviceInfo) -> list[Variant]:
+    groups, inputs, outputs, result = (
+        problem.batches,
+        problem.channels,
+        problem.columns,
+        problem.result,
+    )
+    views = (problem.source, result.view, *(view for _, view in result.operands))
+    if (
+        not (device.is_cpu and problem.window and problem.batch_rank == 1)
+        or any(isinstance(extent, Sym) for extent in (groups, inputs, outputs))
+        or groups == 1
+        or outputs >= 2 * device.vector_width
+        or not all(view.rank == len(problem.window) + 3 and _joining(view) for view in views)
+    ):
+        return []
+    width = lanes(outputs, FLOAT32, device)
+    if width == outputs == inputs:
+        width = lanes(groups * outputs, FLOAT32, device)
+    if 2 * width < min(device.vector_width, typical(outputs)):
+        return []
+    most = _MOST_PIXELS if width <= outputs and device.vector_registers > 16 else 8
+    counts = pixel_counts(typical(problem.window[-1].outputs), most)
+    return [*(Grouped(Sliding(width, count)) for count in counts), *cpu.variants(problem, device)]
