@@ -85,19 +85,24 @@ class Scope:
         """
         known = len(self._aliases)
         for (relation, terms), answer in [*self._guards.items()]:
-            if relation is not operator.eq or not answer:
-                continue
-            zero = self.resolved(Sym(self, terms))
-            parts = [(factors, c) for factors, c in _terms(zero) if factors]
-            if any(len(factors) > 1 for factors, _ in parts):
-                continue
-            # An atom that is alone on its side is a sum of the others, and not a difference.
-            for (atom,), sign in reversed(parts):
-                if len(parts) > 1 and abs(sign) == sum(c * sign > 0 for _, c in parts) == 1:
-                    self._aliases[atom] = Sym(self, (((atom,), 1),)) - zero * sign
-                    self._aliases = {a: self.resolved(e) for a, e in self._aliases.items()}
-                    break
+            if relation is operator.eq and answer:
+                self._solve(self.resolved(Sym(self, terms)))
         return len(self._aliases) > known
+
+    def _solve(self, zero: Extent) -> None:
+        parts = [(factors, c) for factors, c in _terms(zero) if factors]
+        if len(parts) < 2 or any(len(factors) > 1 for factors, _ in parts):
+            return
+        # An atom that is alone on its side is a sum of others. A difference only serves if its
+        # typical value is a fair one.
+        signs = {atom: c for (atom,), c in reversed(parts) if abs(c) == 1}
+        alone = [a for a, sign in signs.items() if sum(c * sign > 0 for _, c in parts) == 1]
+        for atom in (*alone, *signs):
+            formula = Sym(self, (((atom,), 1),)) - zero * signs[atom]
+            if atom in alone or typical(formula) >= self.ceilings[atom]:
+                self._aliases[atom] = formula
+                self._aliases = {a: self.resolved(e) for a, e in self._aliases.items()}
+                return
 
     def resolved(self, extent: Extent) -> Extent:
         """The same extent without the atoms that `unify` has solved for."""

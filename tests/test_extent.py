@@ -115,3 +115,14 @@ def test_substitute_reaches_into_attrs_instances():
     kind, fixed = TensorType("f4", (Scope().variable(3), 2)), TensorType("f4", (1, 2))
     assert substitute(kind, typical).shape == (4, 2)
     assert substitute(fixed, typical) is fixed
+
+
+def test_extents_that_were_found_equal_become_the_same():
+    scope = Scope()
+    total, past, length, other = map(scope.variable, (12, 7, 5, 12))
+    assert total == past + length and not same(total, past + length)
+    assert scope.unify() and not scope.unify()
+    assert same(scope.resolved(total), past + length)
+    assert not same(scope.resolved(other), scope.resolved(total))
+    assert scope.bind((13, 7, 5, 12)) is None
+    assert scope.bind((13, 7, 6, 12))(scope.resolved(total)) == 13

@@ -14,8 +14,17 @@ from support import CPU, GPU, check_onnx, launches, normal, onnx_model, plan_for
 
 LOWEST = float(np.finfo(np.float32).min)
 NUMBERS = {
-    "zero": 0, "half": 0.5, "one": 1, "two": 2, "three": 3, "eps": 1e-5, "root2": 2**0.5,
-    "cubic": 0.044715, "slope": (2 / np.pi) ** 0.5, "lowest": LOWEST, "minus_inf": -np.inf,
+    "zero": 0,
+    "half": 0.5,
+    "one": 1,
+    "two": 2,
+    "three": 3,
+    "eps": 1e-5,
+    "root2": 2**0.5,
+    "cubic": 0.044715,
+    "slope": (2 / np.pi) ** 0.5,
+    "lowest": LOWEST,
+    "minus_inf": -np.inf,
 }
 
 
@@ -121,6 +130,7 @@ MASKINGS = {
     "causal, then added": f"{KEPT}; c = Where(lower, s, lowest); a = Where(b, zero, lowest);"
     "m = Add(c, a)",
     "causal, then filled": f"{KEPT}; c = Where(lower, s, minus_inf); m = Where(b, c, lowest)",
+    "capped": f"{KEPT}; c = Tanh(s); d = Mul(c, three); m = Where(b, d, lowest)",
     "window": "m = Where(band, s, lowest)",
 }
 TRIANGLES = {"lower": np.tri(6, dtype=bool), "band": np.tri(6, 6, 1) != np.tri(6, 6, -2)}
@@ -130,7 +140,7 @@ TRIANGLES = {"lower": np.tri(6, dtype=bool), "band": np.tri(6, 6, 1) != np.tri(6
 def test_masks_give_the_models_own_result(heads, masking):
     model = Spelled(attention(MASKINGS[masking]), heads, TRIANGLES)
     assert (model.attention.causal == 0) == (masking == "causal")
-    if masking in ("addend", "nan", "causal", "window"):
+    if masking in ("addend", "nan", "causal", "capped", "window"):
         assert model.launches.total() == 1
 
 
@@ -157,12 +167,12 @@ def test_nans_that_the_model_zeroes(heads):
     [
         attention("m = Identity(s)", "w = Softmax<axis=2>(m)"),
         attention("m = Identity(s)", "w = LogSoftmax<axis=-1>(m)"),
-        attention("m = Tanh(s)"),
+        attention("c = Tanh(s); m = Tanh(c)"),
         attention(f"{KEPT}; a = Where(b, s, two); m = Mul(a, half)"),
         attention("m = Identity(s); z = Relu(s)"),
         attention("m = Identity(s)", "u = Softmax<axis=-1>(m); w = Mul(u, u)"),
     ],
-    ids=["axis", "log", "capped", "scaled last", "scores read", "squared"],
+    ids=["axis", "log", "capped twice", "scaled last", "scores read", "squared"],
 )
 def test_near_misses_of_attention(heads, text):
     assert Spelled(text, heads).attention is None
@@ -224,3 +234,30 @@ def test_what_is_rounded_stays_float32_in_fp16():
     x = np.float32([[1000, 0.75], [3000, 1.5]])
     model = Spelled(text, {"x": x}, {"w": np.float32([[1, 2], [1, 1]])}, precision="fp16")
     assert model.outputs["y"].tolist() == [[1000, 3001], [2000, 6001]]
+
+
+def test_heads_that_were_merged_with_the_batch_are_read_in_place(rng):
+    """As in PyTorch's MultiheadAttention."""
+    split = "{0}1 = Reshape({0}0, merged); {0}2 = Transpose<perm=[1,0,2]>({0}1);"
+    split += "{0} = Reshape({0}2, to)"
+    text = "q0, k0, v0 = Split<axis=2>(x);" + ";".join(map(split.format, "qkv"))
+    text += ";" + attention("m = Identity(s)")
+    constants = {"merged": [5, 6, 4], "to": [2, 3, 5, 4]}
+    assert Spelled(text, {"x": normal(rng, 5, 2, 36)}, constants, varying=()).launches.total() == 1
+
+
+def test_a_residual_does_the_copy_that_a_reshape_needs(rng):
+    """As when Swin joins its windows."""
+    text = """
+        p = MatMul(x, w); r = Reshape(p, windows); t = Transpose<perm=[0,2,1,3]>(r)
+        u = Reshape(t, flat); y = Add(u, residual)"""
+    constants = {"w": normal(rng, 4, 4), "windows": [2, 3, 5, 4], "flat": [30, 4]}
+    inputs = {"x": normal(rng, 30, 4), "residual": normal(rng, 30, 4)}
+    assert Spelled(text, inputs, constants, varying=()).launches.total() == 2
+
+
+def test_a_roll_is_one_launch_with_what_follows(rng):
+    text = """
+        a, b = Split<axis=1>(x, cut); r = Concat<axis=1>(b, a)
+        c, d = Split<axis=2>(r, cut); s = Concat<axis=2>(d, c); y = Add(s, x)"""
+    assert Spelled(text, {"x": normal(rng, 2, 7, 7, 4)}, {"cut": [2, 5]}).launches.total() == 1

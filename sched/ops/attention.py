@@ -30,6 +30,7 @@ class Attention(Primitive):
     k and v may have fewer heads, each serving a group of q's. Further inputs are masks, which
     broadcast to the scores and apply in turn: a float one is added, and where any other is zero
     the score becomes the next of `fills`, or -inf. `scale` defaults to 1 / sqrt(depth).
+    With a `cap`, a scaled score s becomes cap * tanh(s / cap) before the masks.
 
     If `causal` is set, query i sees the keys up to i + causal, and later ones score `future`.
     A row of -inf gives NaN, as the arithmetic does; `zeroed` makes "masked" rows, or all rows of
@@ -41,6 +42,7 @@ class Attention(Primitive):
     fills: tuple[float, ...] = field(default=(), converter=as_tuple)
     zeroed: Zeroed = None
     future: float = -math.inf
+    cap: float | None = None
 
     takes_epilogue = True
     bounds_range = True
@@ -93,6 +95,8 @@ class Attention(Primitive):
     def reference(self, *inputs: Array) -> Sequence[Array]:
         q, k, v, *masks = inputs
         scores = q.astype(FLOAT64) @ k.astype(FLOAT64).swapaxes(-1, -2) * self._scale(q.shape[-1])
+        if self.cap:
+            scores = self.cap * np.tanh(scores / self.cap)
         # In the kernels' own precision, where a large mask swallows a score.
         scores = scores.astype(computed_dtype(q.dtype))
         for mask, fill in zip(masks, self._fills([mask.dtype for mask in masks]), strict=True):
@@ -143,6 +147,7 @@ class Attention(Primitive):
             self.zeroed,
             site.half,
             self.future,
+            self.cap,
         )
         lower_attention(problem, site)
 

@@ -58,12 +58,13 @@ def _attention(
 
     masks = [] if mask is None else [_padded(mask, k.shape[2], q)]
     softcap = node.get("softcap", 0)
-    whole = node.output_count < 4 and softcap <= 0
+    whole = node.output_count < 4
     causal = past if node.get("is_causal") and whole and lengths is None else None
     masks += _position_masks(node, q.shape[2], k.shape[2], past, lengths, causal is None)
     scale = node.get("scale", 1 / math.sqrt(int(q.shape[3])))
     if whole:
-        result = Attention(scale, causal, zeroed="masked")(q, k, Cast(q.dtype)(v), *masks)
+        op = Attention(scale, causal, zeroed="masked", cap=softcap if softcap > 0 else None)
+        result = op(q, k, Cast(q.dtype)(v), *masks)
         return [_merge_heads(result, query), k, v]
     result, *stages = _in_stages(q, k, v, masks, scale, softcap)
     return [_merge_heads(result, query), k, v, stages[node.get("qk_matmul_output_mode", 0)]]

@@ -30,6 +30,7 @@ class _Scores:
     product: Call
     scale: float = 1
     masks: tuple[Mask, ...] = ()
+    cap: float | None = None
 
 
 def attention(call: Call, uses: Mapping[Value, int]) -> Value | None:
@@ -65,7 +66,7 @@ def attention(call: Call, uses: Mapping[Value, int]) -> Value | None:
         return None
     fills = [mask.fill for mask in masks if mask.fill is not None]
     scale, zeroes_nan = scores.scale * first * second, found[1]
-    op = Attention(scale, causal, fills, "nan" if zeroes_nan else None, future)
+    op = Attention(scale, causal, fills, "nan" if zeroes_nan else None, future, scores.cap)
     return Reshape(call.outputs[0].shape)(op(q, k, v, *values))
 
 
@@ -105,7 +106,12 @@ def _scores(value: Value, uses: Mapping[Value, int], steps: int) -> _Scores | No
         return _scores(source, uses, steps - 1)
     if factor := scaled(value):
         found = _scores(factor[0], uses, steps - 1)
-        return evolve(found, scale=found.scale * factor[1]) if found and not found.masks else None
+        if found is None or found.masks:
+            return None
+        return evolve(found, scale=found.scale * factor[1], cap=found.cap and found.cap * factor[1])
+    if inner := operands(value, "tanh"):
+        found = _scores(inner[0], uses, steps - 1)
+        return evolve(found, cap=1) if found and not found.masks and found.cap is None else None
     for source, mask in _maskings(value):
         if same_shape(source.shape, value.shape) and (found := _scores(source, uses, steps - 1)):
             return evolve(found, masks=(*found.masks, mask))

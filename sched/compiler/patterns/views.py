@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from clsched.extent import Extent, same, same_shape
+from clsched.extent import Extent, product, same, same_shape
 from clsched.graph import Call, Value
 from clsched.ops.elementwise import Pointwise
 from clsched.ops.views import Expand, Reshape, Transpose
@@ -21,7 +21,20 @@ def fewer_views(call: Call, _: Mapping[Value, int]) -> Value | None:
         return call.op(*call.inputs)
     if isinstance(source.op, Transpose) and _merged_axes(source.inputs[0]):
         return call.op(transposed(source.inputs[0], source.op.permutation))
-    return None
+    return _split_first(call.outputs[0], source)
+
+
+def _split_first(value: Value, source: Call) -> Value | None:
+    """A reshape that splits axes, moved ahead of a transpose to where they were merged."""
+    if not isinstance(source.op, Transpose):
+        return None
+    (inner,) = source.inputs
+    if inner.call is None or not isinstance(inner.call.op, Reshape):
+        return None
+    if (groups := _groups(value.shape, source.outputs[0].shape)) is None:
+        return None
+    axes = [axis for n in inverse(source.op.permutation) for axis in groups[n]]
+    return Transpose(inverse(axes))(Reshape([value.shape[axis] for axis in axes])(inner))
 
 
 def transposed(value: Value, permutation: Sequence[int]) -> Value:
@@ -35,11 +48,17 @@ def transposed(value: Value, permutation: Sequence[int]) -> Value:
 
 def _merged_axes(value: Value) -> list[list[int]] | None:
     """If the value is a reshape that splits no axis: the source's axes in each of its own."""
-    if value.call is None or not isinstance(value.call.op, Reshape) or not value.rank:
+    if value.call is None or not isinstance(value.call.op, Reshape):
         return None
-    shape, axis = value.call.inputs[0].shape, 0
+    return _groups(value.call.inputs[0].shape, value.shape)
+
+
+def _groups(shape: Shape, coarse: Shape) -> list[list[int]] | None:
+    if not coarse:
+        return None
+    axis = 0
     groups: list[list[int]] = []
-    for extent in value.shape:
+    for extent in coarse:
         covered: Extent = 1
         groups.append([])
         while axis < len(shape) and not same(covered, extent):
@@ -83,9 +102,15 @@ def elementwise_before_views(call: Call, uses: Mapping[Value, int]) -> Value | N
     for value in whole:
         views: list[Call] = []
         while value.call and isinstance(value.call.op, Reshape | Transpose):
+            if uses[value] > max(1, call.inputs.count(value)) or len(views) == _MAX_VIEWS:
+                break
             views.append(value.call)
             value = value.call.inputs[0]
-        if 0 < len(views) <= _MAX_VIEWS and can_join(value) and (moved := _across(call, views)):
+        if views and can_join(value) and (moved := _across(call, views)):
+            return moved
+        # Such a reshape may have to copy, which f's kernel can do on the way.
+        shuffled = [type(view.op) for view in views[:2]] == [Reshape, Transpose]
+        if shuffled and (moved := _across(call, views[:1])):
             return moved
     return None
 
@@ -102,6 +127,8 @@ def _across(call: Call, views: Sequence[Call]) -> Value | None:
             elif isinstance(view.op, Transpose):
                 padded = Reshape((1,) * (result.rank - value.rank) + value.shape)(value)
                 inputs[number] = Transpose(inverse(view.op.permutation))(padded)
+            elif _must_copy(value, source.shape):
+                return None
             elif before := reshaped_broadcast(value, result.shape, source.shape):
                 inputs[number] = before
             else:
@@ -110,3 +137,11 @@ def _across(call: Call, views: Sequence[Call]) -> Value | None:
     for view in reversed(views):
         value = view.op(value)
     return value
+
+
+def _must_copy(value: Value, shape: Shape) -> bool:
+    """Whether a transpose of a row-major tensor has no strides under that shape."""
+    if value.key or value.call is None or not isinstance(value.call.op, Transpose):
+        return False
+    view = View.fresh(value.dtype, value.call.inputs[0].shape).transposed(value.call.op.permutation)
+    return same(view.size, product(shape)) and view.reshaped(shape) is None

@@ -59,6 +59,7 @@ class Attending:
     """Whether operands and weights may be rounded to halves. Scores may not."""
     future: float = -math.inf
     """The score of the keys that causality hides. If finite, a fully masked row averages them."""
+    cap: float | None = None
 
     @property
     def batches(self) -> Extent:
@@ -117,6 +118,8 @@ class Attending:
             lanes = str(len(queries)) if len(queries) > 1 else ""
             kind = ctype.value_type(self.dtype, len(queries))
             text = f"({dot}) * {literal(self.scale)}"
+            if self.cap:
+                text = f"tanh_{kind}({text} * {literal(1 / self.cap)}) * {literal(self.cap)}"
             for access, mask in masks:
                 shared = same(mask.view.strides[-2], 0)
                 cells = [access.load(batch, i, key) for i in (queries[:1] if shared else queries)]
