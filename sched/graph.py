@@ -111,8 +111,6 @@ class Undecided(Exception):
         self.value = value
         self.node = -1
         """The index of the graph node that could not be traced."""
-        self.name: str | None = None
-        """That node's input whose contents it needs, if `value` is one."""
 
 
 class Op(ABC):

@@ -26,7 +26,7 @@ MAX_ELEMENTS = 2**31 - 2**20
 """Kernels index with 32 bits, and round their grids up."""
 
 
-def _dtype(value: DTypeLike) -> DType:
+def as_dtype(value: DTypeLike) -> DType:
     return np.dtype(value)
 
 
@@ -39,13 +39,13 @@ class TensorSpec:
     """A graph's input or output. A str or None in `shape` varies; no shape means any rank."""
 
     name: str
-    dtype: DType = field(converter=_dtype)
+    dtype: DType = field(converter=as_dtype)
     shape: tuple[int | str | None, ...] | None
 
 
 @frozen
 class TensorType:
-    dtype: DType = field(converter=_dtype)
+    dtype: DType = field(converter=as_dtype)
     shape: Shape = field(converter=_shape)
 
     @property

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from clsched.extent import same
 from clsched.graph import Value
 from clsched.ops.elementwise import Elementwise
+from clsched.ops.reduce import Reduce
 from clsched.ops.views import Expand
 
 
@@ -51,3 +52,10 @@ def unexpanded(value: Value) -> Value:
     while value.call and isinstance(value.call.op, Expand):
         value = value.call.inputs[0]
     return value
+
+
+def reduced(value: Value, kind: str) -> tuple[Value, tuple[int, ...]] | None:
+    """The source and the axes, if the value is that reduction."""
+    if value.call and isinstance(op := value.call.op, Reduce) and op.kind == kind:
+        return value.call.inputs[0], op.axes
+    return None

@@ -18,7 +18,7 @@ from attrs import define, field, frozen
 from clsched.compiler.stage import Dims, Stage, kind_of, plan_stage
 from clsched.compiler.trace import check_output
 from clsched.errors import ModelError, blame
-from clsched.graph import Graph, Node, Undecided
+from clsched.graph import Graph, Node
 from clsched.ops.staged import Held, Runs, Staged, as_array
 from clsched.ops.subgraph import UNTYPED, needed_nodes
 from clsched.tensor import Array, TensorSpec
@@ -75,7 +75,7 @@ class _Rest:
 class Split:
     """A graph whose tracing raised `Undecided`. It serves any number of requests at once."""
 
-    def __init__(self, graph: Graph, undecided: Undecided | None = None) -> None:
+    def __init__(self, graph: Graph) -> None:
         self._graph = graph
         self._starts: dict[Graph, _Rest] = {}
 

@@ -23,8 +23,6 @@ def trace(graph: Graph, inputs: Mapping[str, Value]) -> dict[str, Value]:
                 _trace_node(node, values)
         except Undecided as undecided:
             undecided.node = index
-            needed = (name for name in node.inputs if name and values[name] is undecided.value)
-            undecided.name = next(needed, None)
             raise
     if missing := [spec.name for spec in graph.outputs if spec.name not in values]:
         raise ModelError(f"no node computes the output {missing[0]!r}")

@@ -73,9 +73,8 @@ class Runner:
             return split
         try:
             return self.plans.find(case) or await self.plans.get(case)
-        except Undecided as undecided:
-            split = await offload(self.device.workers.start, partial(Split, case.graph, undecided))
-            return self._splits.setdefault(case.graph, split)
+        except Undecided:
+            return self._splits.setdefault(case.graph, Split(case.graph))
 
     async def execute(
         self, case: Case, inputs: Mapping[str, Any], submit: Submit

@@ -9,7 +9,7 @@ from clsched.errors import ModelError, ShapeError
 from clsched.extent import Extent
 from clsched.graph import Value, constant
 from clsched.ops.converter import OnnxNode, converts, numpy_dtype
-from clsched.ops.counting import Count
+from clsched.ops.counting import positions
 from clsched.ops.cumulative import Cumulative
 from clsched.ops.determinant import Determinant
 from clsched.ops.einsum import Einsum
@@ -30,15 +30,9 @@ def single_extent(value: Value) -> Extent:
     return value.extents()[0]
 
 
-def positions(extent: Extent, axis: int, rank: int) -> Value:
-    """0, 1... along one of `rank` axes."""
-    return Reshape(extent if other == axis else 1 for other in range(rank))(Count(extent)())
-
-
 @converts("TopK")
-def _top_k(node: OnnxNode, x: Value, k: Value | None = None) -> Sequence[Value]:
-    count = node["k"] if k is None else single_extent(k)
-    return TopK(count, node["axis"], bool(node.get("largest", 1))).expand(x)
+def _top_k(node: OnnxNode, x: Value, k: Value) -> Sequence[Value]:
+    return TopK(single_extent(k), node["axis"], bool(node.get("largest", 1))).expand(x)
 
 
 @converts("CumSum", "CumProd")
@@ -89,7 +83,7 @@ def _one_hot(node: OnnxNode, indices: Value, depth: Value, values: Value) -> Val
         raise ShapeError(f"the values must be off and on, not of the shape {values.shape}")
     spread = Reshape((*indices.shape[:axis], 1, *indices.shape[axis:]))(indices)
     hot = Cast(INT64)(spread)
-    if node.opset >= 11 and computed_dtype(indices.dtype).kind != "u":
+    if computed_dtype(indices.dtype).kind != "u":
         hot = apply("where", apply("less", hot, 0), apply("add", hot, count), hot)
     chosen = apply("equal", hot, positions(count, axis, hot.rank))
     return apply("where", chosen, Take(0, 1, 1)(values), Take(0, 0, 1)(values))

@@ -47,3 +47,8 @@ def from_extents(extents: Array, dtype: DType = INT64) -> Value:
     value = Reshape(extents.shape)(Concat(0)(*parts))
     value.data = extents
     return value
+
+
+def positions(extent: Extent, axis: int, rank: int) -> Value:
+    """0, 1... along one of `rank` axes."""
+    return Reshape(extent if other == axis else 1 for other in range(rank))(Count(extent)())

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 
 import numpy as np
 from attrs import field, frozen
-from numpy.typing import DTypeLike
 
 from clsched.ctype import computed_dtype, from_bits, is_float, limits, to_bits
 from clsched.errors import ModelError, ShapeError
@@ -25,6 +24,7 @@ from clsched.tensor import (
     DType,
     Order,
     TensorType,
+    as_dtype,
     broadcast_shapes,
     row_major,
 )
@@ -90,10 +90,6 @@ class Elementwise(Pointwise):
         return FUNCTIONS[self.function].grows
 
 
-def _as_dtype(dtype: DTypeLike) -> DType:
-    return np.dtype(dtype)
-
-
 @frozen
 class Cast(Pointwise):
     """Floats become integers by dropping their fraction. NaN becomes 0.
@@ -101,7 +97,7 @@ class Cast(Pointwise):
     Beyond the range of int32, int64 or uint64 they saturate; narrower integers then wrap.
     """
 
-    dtype: DType = field(converter=_as_dtype)
+    dtype: DType = field(converter=as_dtype)
     moves_extents = True
 
     def expand(self, *inputs: Value) -> Sequence[Value]:
@@ -146,7 +142,7 @@ class Cast(Pointwise):
 class BitCast(Pointwise):
     """The same bits as another dtype of the same width."""
 
-    dtype: DType = field(converter=_as_dtype)
+    dtype: DType = field(converter=as_dtype)
 
     def infer(self, *inputs: TensorType) -> Sequence[TensorType]:
         if inputs[0].dtype.itemsize != self.dtype.itemsize:

@@ -9,7 +9,7 @@ import numpy as np
 
 from clsched.ctype import computed_dtype, is_float, limits
 from clsched.errors import ModelError
-from clsched.graph import Value, constant
+from clsched.graph import Value
 from clsched.ops.converter import OnnxNode, converts, numpy_dtype
 from clsched.ops.elementwise import BitCast, Cast, Elementwise, apply
 from clsched.ops.views import Expand
@@ -32,8 +32,6 @@ _MAX_PRODUCT = 8
 
 @converts(*_FUNCTIONS)
 def _function(node: OnnxNode, *inputs: Value) -> Value:
-    if node.get("broadcast") and node.get("axis") is not None:
-        raise ModelError("broadcasting along an axis is not supported: convert to opset 7 or later")
     return Elementwise(_FUNCTIONS[node.op_type])(*inputs)
 
 
@@ -106,11 +104,6 @@ def _is_inf(node: OnnxNode, x: Value) -> Value:
 
 @converts("Clip")
 def _clip(node: OnnxNode, x: Value, low: Value | None = None, high: Value | None = None) -> Value:
-    if node.opset < 11:
-        low, high = (
-            None if node.get(name) is None else constant(node[name], x.dtype)
-            for name in ("min", "max")
-        )
     if low is not None and high is not None:
         return apply("clip", x, low, high)
     if low is not None:

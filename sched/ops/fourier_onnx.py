@@ -5,8 +5,9 @@ from __future__ import annotations
 from clsched.ctype import computed_dtype
 from clsched.errors import ModelError, ShapeError
 from clsched.graph import Value
-from clsched.ops.axes_onnx import positions, single_extent
+from clsched.ops.axes_onnx import single_extent
 from clsched.ops.converter import OnnxNode, converts
+from clsched.ops.counting import positions
 from clsched.ops.elementwise import Cast, apply
 from clsched.ops.fourier import transform
 from clsched.ops.pad import resized_with_zeros

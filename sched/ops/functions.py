@@ -123,8 +123,8 @@ def _wrapping(arity: int, reference: Callable[..., Any], snippet: str) -> Functi
     return Function(arity, reference, snippet, signed, unsigned, on_extents=True)
 
 
-_MAX = "({0} < {1} || {1} != {1}) ? {1} : {0}"
-_MIN = "({1} < {0} || {1} != {1}) ? {1} : {0}"
+LARGER = "({0} < {1} || {1} != {1}) ? {1} : {0}"
+SMALLER = "({1} < {0} || {1} != {1}) ? {1} : {0}"
 _RAISED = "({0} < {1} ? {1} : {0})"
 _WHERE = "convert_{T}({0}) != ({T})0 ? {1} : {2}"
 _LINE = "fma({0}, {1}, {2})"
@@ -180,8 +180,8 @@ FUNCTIONS: dict[str, Function] = {
     "floor": _rounding(np.floor, "floor"),
     "ceil": _rounding(np.ceil, "ceil"),
     "round": _rounding(np.rint, "rint"),
-    "max": _numeric(2, np.maximum, _MAX),
-    "min": _numeric(2, np.minimum, _MIN),
+    "max": _numeric(2, np.maximum, LARGER),
+    "min": _numeric(2, np.minimum, SMALLER),
     "clip": evolve(
         _numeric(3, _clip, f"{_RAISED} > {{2}} ? {{2}} : {_RAISED}"),
         floats="clip_{T}({0}, {1}, {2})",

@@ -3,7 +3,7 @@
 from clsched.errors import ModelError, ShapeError
 from clsched.graph import AxisMap, Value
 from clsched.ops.converter import OnnxNode, converts
-from clsched.ops.counting import Count
+from clsched.ops.counting import positions
 from clsched.ops.elementwise import apply
 from clsched.ops.gather import Gather
 from clsched.ops.indexed import GatherAt, ScatterAt
@@ -79,7 +79,7 @@ def _tensor_scatter(
     length = updates.shape[axis]
     if updates.shape != (*cache.shape[:axis], length, *cache.shape[axis + 1 :]):
         raise ShapeError(f"the update {updates.shape} does not suit the cache {cache.shape}")
-    places = Reshape((length, *(1,) * (cache.rank - axis - 1)))(Count(length)())
+    places = positions(length, 0, cache.rank - axis)
     if starts is not None:
         places = apply("add", Reshape((cache.shape[0], *(1,) * (cache.rank - 1)))(starts), places)
     if mode == "circular":

@@ -15,8 +15,8 @@ from clsched.errors import ModelError, ShapeError
 from clsched.extent import ceil_div
 from clsched.graph import Value, constant
 from clsched.ops.attention import Attention
-from clsched.ops.axes_onnx import positions
 from clsched.ops.converter import Converter, OnnxNode, converts
+from clsched.ops.counting import positions
 from clsched.ops.elementwise import Cast, apply
 from clsched.ops.elementwise_onnx import swish
 from clsched.ops.gather import Gather

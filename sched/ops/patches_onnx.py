@@ -10,10 +10,10 @@ from clsched.ctype import computed_dtype
 from clsched.errors import ShapeError
 from clsched.extent import product
 from clsched.graph import Value, constant
-from clsched.ops.axes_onnx import positions
 from clsched.ops.conv import Conv
 from clsched.ops.conv_onnx import window_settings
 from clsched.ops.converter import OnnxNode, converts
+from clsched.ops.counting import positions
 from clsched.ops.elementwise import Cast, apply
 from clsched.ops.gather import Gather
 from clsched.ops.reduce import Reduce

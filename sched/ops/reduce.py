@@ -15,6 +15,7 @@ from clsched.formula import Result
 from clsched.graph import AxisMap, Call, Primitive, Value, constant
 from clsched.kernel import DeviceInfo
 from clsched.ops.elementwise import Cast, apply
+from clsched.ops.functions import LARGER, SMALLER
 from clsched.ops.rows import Rows
 from clsched.ops.views import Expand, Reshape, as_tuple
 from clsched.site import Site, copying
@@ -46,8 +47,8 @@ _FOLDS = {
     "sum": _Fold(np.sum, "{0} + {1}"),
     "mean": _Fold(np.sum, "{0} + {1}"),
     "prod": _Fold(np.prod, "{0} * {1}"),
-    "max": _Fold(np.max, "({0} < {1} || {1} != {1}) ? {1} : {0}"),
-    "min": _Fold(np.min, "({1} < {0} || {1} != {1}) ? {1} : {0}"),
+    "max": _Fold(np.max, LARGER),
+    "min": _Fold(np.min, SMALLER),
     "l1": _Fold(lambda x, **k: np.sum(np.abs(x), **k), "{0} + {1}", "{0} < {0} - {0} ? -{0} : {0}"),
     "sum_square": _Fold(lambda x, **k: np.sum(x * x, **k), "{0} + {1}", "{0} * {0}"),
 }

@@ -40,14 +40,11 @@ def _axes(numbers: Sequence[Extent] | None, rank: int) -> list[int]:
 def _pad(
     node: OnnxNode,
     x: Value,
-    pads: Value | None = None,
+    pads: Value,
     fill: Value | None = None,
     axes: Value | None = None,
 ) -> Value:
-    if pads is None:
-        amounts, fill = node.get("pads") or node["paddings"], constant(node["value"], x.dtype)
-    else:
-        amounts = pads.extents()
+    amounts = pads.extents()
     chosen = _axes(axes.extents() if axes else None, x.rank)
     if len(amounts) != 2 * len(chosen):
         raise ShapeError(f"{len(chosen)} axes need {2 * len(chosen)} pads, not {len(amounts)}")

@@ -10,11 +10,10 @@ from attrs import frozen
 from clsched.ctype import is_float
 from clsched.errors import ModelError
 from clsched.graph import Op, Primitive, Value
-from clsched.ops.counting import Count
+from clsched.ops.counting import positions
 from clsched.ops.elementwise import Cast, apply
 from clsched.ops.reduce import ArgReduce, RowOp
 from clsched.ops.rows import Rows
-from clsched.ops.views import Reshape
 from clsched.site import Site
 from clsched.tensor import FLOAT64, Array, TensorType, normal_axis
 
@@ -76,7 +75,6 @@ class Hardmax(Op):
         axis = normal_axis(self.axis, source.rank)
         if source.size == 0:
             return inputs
-        extent = source.shape[axis]
-        positions = Reshape((extent, *(1,) * (source.rank - axis - 1)))(Count(extent)())
+        places = positions(source.shape[axis], axis, source.rank)
         best = ArgReduce("max", axis, keepdims=True)(source)
-        return [Cast(source.dtype)(apply("equal", positions, best))]
+        return [Cast(source.dtype)(apply("equal", places, best))]

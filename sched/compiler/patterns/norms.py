@@ -2,10 +2,9 @@
 
 from collections.abc import Iterator, Mapping
 
-from clsched.compiler.matching import beside_scalar, either_way, operands, scalar, squared
+from clsched.compiler.matching import beside_scalar, either_way, operands, reduced, scalar, squared
 from clsched.graph import Call, Value
 from clsched.ops.norm import Normalize
-from clsched.ops.reduce import Reduce
 
 
 def normalisation(call: Call, _: Mapping[Value, int]) -> Value | None:
@@ -13,11 +12,11 @@ def normalisation(call: Call, _: Mapping[Value, int]) -> Value | None:
     for x, divisor in _quotients(call.outputs[0]):
         root = operands(divisor, "sqrt")
         padded = beside_scalar(root[0], "add") if root else None
-        variance = _mean(padded[0]) if padded else None
+        variance = reduced(padded[0], "mean") if padded else None
         if not padded or not variance or squared(variance[0]) is not x:
             continue
         axes, epsilon, difference = variance[1], padded[1], operands(x, "sub")
-        if difference and _mean(difference[1]) == (difference[0], axes):
+        if difference and reduced(difference[1], "mean") == (difference[0], axes):
             return Normalize(axes, epsilon)(difference[0])
         return Normalize(axes, epsilon, centre=False)(x)
     return None
@@ -29,9 +28,3 @@ def _quotients(value: Value) -> Iterator[tuple[Value, ...]]:
     for x, factor in either_way(value, "mul"):
         if (pair := operands(factor, "div")) and scalar(pair[0]) == 1 and x.rank == value.rank:
             yield x, pair[1]
-
-
-def _mean(value: Value) -> tuple[Value, tuple[int, ...]] | None:
-    if value.call and isinstance(op := value.call.op, Reduce) and op.kind == "mean":
-        return value.call.inputs[0], op.axes
-    return None
