@@ -9,7 +9,7 @@ BIN := $(VENV)/bin
 PIP := PYTHONWARNINGS="ignore:Editable installation" $(BIN)/python -m pip install --quiet --disable-pip-version-check
 DEVICE_WORKS := $(BIN)/python -c "from clsched.device import open_device; print('Device:', open_device().name)"
 
-.PHONY: help demo test lint oclgrind package soak models check-models check-families peers bench bench-branches bench-overlap bench-serving device clean
+.PHONY: help demo test lint oclgrind package soak models check-models check-families peers bench bench-branches bench-overlap bench-serving bench-http device clean
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "%-16s%s\n", $$1, $$2 }' Makefile

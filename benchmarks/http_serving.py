@@ -59,7 +59,7 @@ async def compare(sample: samples.Sample, options: argparse.Namespace) -> None:
                     alone[name] += load(port, exchanges[:1], options.seconds / 4)[1]
                     crowded[name].append(load(port, exchanges, options.seconds))
         print(f"{sample.model.stem}, batch {sample.batch}, on {engine.device.name}")
-    print(f"{'':44}{'1 client':>10}{f'{options.clients} clients':>14}{'range':>18}{'p99':>10}")
+    print(f"{'':44}{'1 client':>10}{f'{options.clients} at once':>14}{'range':>18}{'p99':>10}")
     rates = {}
     for name, turns in crowded.items():
         each = sorted(rate for rate, _ in turns)

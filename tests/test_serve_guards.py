@@ -115,6 +115,8 @@ def test_json_has_a_lower_limit(add):
     with running(serve.Server(add)) as client:
         status, content = client.infer("add", TEXT.ljust((32 << 20) + 1))
         assert status == 413 and "binary" in content["error"]
+        status, content = client.infer("add", b"[" + b"[]," * 1_000_000)
+        assert status == 413 and "flat" in content["error"]
 
 
 def test_all_bodies_together_are_bounded(add):

@@ -172,6 +172,8 @@ def test_a_model_with_an_odd_name(client, server):
     assert_close(client.infer(ODD_NAME, tensors({"x": X})).as_numpy("y"), X + 2)
     assert server.metric("clsched_requests_total", model=ODD_NAME, status="200") == 1
     assert server.metric("clsched_request_seconds_count", model=ODD_NAME) == 1
+    assert server.metric("clsched_request_seconds_bucket", model=ODD_NAME, le="+Inf") == 1
+    assert server.metric("clsched_request_seconds_bucket", model=ODD_NAME, le="0.0001") == 0
     assert server.metric("clsched_batches_total", model=ODD_NAME, size="1") == 1
 
 

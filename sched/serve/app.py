@@ -16,8 +16,7 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.routing import Route, Router
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from clsched import Engine
-from clsched.errors import EngineClosed, Error, InputError, ModelError
+from clsched import Engine, EngineClosed, Error, InputError, ModelError
 from clsched.log import log
 from clsched.serve import describe, messages
 from clsched.serve.access import Access
@@ -70,6 +69,9 @@ class Server:
         self._is_open = False
         self.everywhere: Callable[[Chore, str], Awaitable[list[Any]]] = self._only_here
         """Does a chore in each of the processes that share the port."""
+        self._inference = _Endpoint(self._infer, self._access, metrics=self._metrics)
+        self._shortcuts: dict[str, dict[str, str]] = {}
+        """The usual paths for inference. Routing would be a fifth of such a request's cost here."""
         self._app: ASGIApp = Router(self._routes(), False, self._unknown, self.lifespan)
         if allow_origins:
             self._app = CORSMiddleware(
@@ -87,6 +89,8 @@ class Server:
             for name, path in (await asyncio.to_thread(find_models, self._paths)).items():
                 self._models[name] = Model(name, path, self._options)
                 await self._models[name].load()
+                if not self._access.origins:
+                    self._shortcuts[f"/v2/models/{name}/infer"] = {"model": name}
         except BaseException:
             await self.__aexit__()
             raise
@@ -125,7 +129,7 @@ class Server:
 
     async def here(self, chore: Chore, model: str) -> object:
         if chore == "report":
-            return self._metrics.families()
+            return self._metrics.collect()
         await (self._model(model).load() if chore == "load" else self._model(model).unload())
         return None
 
@@ -138,6 +142,10 @@ class Server:
             call.interrupt(Refused(503, "the server stopped before the request ended"))
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        is_direct_post = scope.get("method") == "POST" and not scope.get("root_path")
+        if is_direct_post and (parameters := self._shortcuts.get(scope["path"])):
+            scope["path_params"] = parameters
+            return await self._inference(scope, receive, send)
         scope.setdefault("app", self)  # With one, the router raises where it would send text.
         try:
             await self._app(scope, receive, send)
@@ -146,13 +154,12 @@ class Server:
 
     def _routes(self) -> list[Route]:
         def route(method: str, path: str, handler: _Handler, *, public: bool = False) -> Route:
-            metrics = self._metrics if handler == self._infer else None
-            return Route(path, _Endpoint(handler, self._access, public, metrics), methods=[method])
+            return Route(path, _Endpoint(handler, self._access, public=public), methods=[method])
 
         routes = []
         for model in ("/v2/models/{model}", "/v2/models/{model}/versions/{model_version}"):
             routes += [
-                route("POST", f"{model}/infer", self._infer),
+                Route(f"{model}/infer", self._inference, methods=["POST"]),
                 route("GET", f"{model}/ready", self._model_ready),
                 route("GET", f"{model}/config", self._model_config),
                 route("GET", model, self._model_metadata),
@@ -248,7 +255,12 @@ class _Endpoint:
     """A handler as an ASGI app, with the checks before it and its errors as replies."""
 
     def __init__(
-        self, handler: _Handler, access: Access, public: bool, metrics: Metrics | None
+        self,
+        handler: _Handler,
+        access: Access,
+        *,
+        public: bool = False,
+        metrics: Metrics | None = None,
     ) -> None:
         self._handler = handler
         self._access = access

@@ -10,8 +10,7 @@ from typing import Any, NamedTuple
 import msgspec
 import numpy as np
 
-from clsched import TensorSpec
-from clsched.errors import InputError, ModelError
+from clsched import InputError, ModelError, TensorSpec
 from clsched.serve import messages
 from clsched.serve.config import Config, Reshape
 from clsched.serve.replies import Reply, quoted

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory, text_format
 
-from clsched.errors import InputError, ModelError
+from clsched import InputError, ModelError
 
 _SCHEMA = {
     "Config": {

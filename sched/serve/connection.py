@@ -18,6 +18,7 @@ class Connection(HttpToolsProtocol):
         self.transport = cast(asyncio.Transport, self._corked)
 
     def data_received(self, data: Any) -> None:
+        data = memoryview(data) if len(data) > self._room else data
         while data and not self.transport.is_closing():
             if not self._room:
                 self.send_400_response(f"The headers are over the limit of {MAX_HEADERS} bytes.")

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
-from clsched.errors import ModelError
+from clsched import ModelError
 from clsched.log import log
 from clsched.serve.config import Config, read_config
 

@@ -6,11 +6,13 @@ from typing import Annotated, Any, TypeVar
 import msgspec
 from msgspec import Meta, Struct
 
-from clsched.errors import InputError
+from clsched import InputError
 from clsched.serve.replies import Refused
 
 MAX_JSON = 32 << 20
 """Parsing holds the interpreter's lock, and takes many times the text's memory."""
+MAX_CONTAINERS = 1_000_000
+"""Arrays and objects, which cost ten times what numbers do."""
 MAX_CONTROL = 1 << 16
 """For the bodies of all requests but inference."""
 _T = TypeVar("_T")
@@ -74,6 +76,8 @@ def parsed(text: bytes | bytearray, kind: type[_T], hint: str = "") -> _T:
     """Unlike msgspec's parser, Python's takes a BOM, and the NaN that tritonclient writes."""
     if len(text) > MAX_JSON:
         raise Refused(413, f"the JSON is over {MAX_JSON} bytes: send tensors as binary data")
+    if text.count(b"[") + text.count(b"{") > MAX_CONTAINERS:
+        raise Refused(413, f"the JSON has over {MAX_CONTAINERS} arrays and objects: send flat data")
     try:
         content = json.loads(text)
     except RecursionError:

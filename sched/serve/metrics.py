@@ -1,47 +1,62 @@
-"""What /metrics shows. Each server has a registry of its own, so that one app can mount several."""
+"""/metrics. Nothing is registered globally, so that one app can mount several servers."""
 
-import functools
+import bisect
+import itertools
+import math
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import prometheus_client as prometheus
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.core import (
+    CounterMetricFamily,
+    GaugeMetricFamily,
+    HistogramMetricFamily,
+    Metric,
+)
 from prometheus_client.registry import Collector
+from prometheus_client.utils import floatToGoString
 
 from clsched.serve.replies import Reply
 from clsched.serve.repository import Model
 
-_BUCKETS = [step * 10.0**power for power in range(-4, 2) for step in (1, 2.5, 5)]
+_BOUNDS = [*(float(f"{n}e{power}") for power in range(-4, 2) for n in (1, 2.5, 5)), math.inf]
 
 
-class Metrics(Collector):
+class Metrics:
+    """Plain numbers: only the event loop records, and locks would cost each request time."""
+
     def __init__(self, models: Mapping[str, Model]) -> None:
         self._models = models
-        registry = self._registry = prometheus.CollectorRegistry()
-        requests = prometheus.Counter(
-            "clsched_requests", "Inference requests", ["model", "status"], registry=registry
-        )
-        seconds = prometheus.Histogram(
-            "clsched_request_seconds",
-            "From a successful request's headers to its reply",
-            ["model"],
-            registry=registry,
-            buckets=[round(bound, 6) for bound in _BUCKETS],
-        )
-        self._requests = functools.cache(requests.labels)
-        self._seconds = functools.cache(seconds.labels)
-        registry.register(self)
-        prometheus.ProcessCollector(registry=registry)
+        self._requests = Counter[tuple[str, int]]()
+        self._buckets = defaultdict[str, list[int]](lambda: [0] * len(_BOUNDS))
+        self._seconds = defaultdict[str, float](float)
+        self._process = prometheus.ProcessCollector(registry=None)
 
     def record(self, model: str, status: int, seconds: float) -> None:
         """Clients can make up any number of names, so those share the empty one."""
-        self._requests(model if model in self._models else "", status).inc()
+        self._requests[model if model in self._models else "", status] += 1
         if status == 200:
-            self._seconds(model).observe(seconds)
+            self._buckets[model][bisect.bisect_left(_BOUNDS, seconds)] += 1
+            self._seconds[model] += seconds
 
-    def families(self) -> list[Metric]:
-        return list(self._registry.collect())
+    def collect(self) -> list[Metric]:
+        return [*self._of_requests(), *self._of_engines(), *self._process.collect()]
 
-    def collect(self) -> Iterator[Metric]:
+    def _of_requests(self) -> Iterator[Metric]:
+        requests = CounterMetricFamily(
+            "clsched_requests", "Inference requests", labels=["model", "status"]
+        )
+        seconds = HistogramMetricFamily(
+            "clsched_request_seconds", "From headers to a successful reply", labels=["model"]
+        )
+        for (model, status), count in self._requests.items():
+            requests.add_metric([model, str(status)], count)
+        for model, counts in self._buckets.items():
+            buckets = zip(map(floatToGoString, _BOUNDS), itertools.accumulate(counts), strict=True)
+            seconds.add_metric([model], list(buckets), self._seconds[model])
+        yield from (requests, seconds)
+
+    def _of_engines(self) -> Iterator[Metric]:
         labels = ["model", "version"]
         waiting = GaugeMetricFamily("clsched_waiting", "Requests not on a device", labels=labels)
         running = GaugeMetricFamily("clsched_running", "Requests on a device", labels=labels)

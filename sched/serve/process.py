@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import structlog
 import uvicorn
 
-from clsched.errors import Error
+from clsched import Error
 from clsched.log import log
 from clsched.serve.access import is_loopback
 from clsched.serve.app import Server

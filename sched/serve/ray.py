@@ -8,7 +8,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from clsched.errors import DeviceError
+from clsched import DeviceError
 from clsched.serve.app import PathLike, Server
 
 

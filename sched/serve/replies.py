@@ -7,7 +7,7 @@ import msgspec
 from starlette.exceptions import HTTPException
 from starlette.types import Send
 
-from clsched.errors import DeviceError, EngineClosed, Error, InputError, Overloaded
+from clsched import DeviceError, EngineClosed, Error, InputError, Overloaded
 
 Header = tuple[bytes, bytes]
 

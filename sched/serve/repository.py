@@ -7,8 +7,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from clsched import Engine
-from clsched.errors import ModelError
+from clsched import Engine, ModelError
 from clsched.log import log
 from clsched.serve.codec import Codec
 from clsched.serve.folders import find_versions

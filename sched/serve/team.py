@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import AsyncIterator, Sequence
 from typing import Any
 
-from clsched.errors import Error
+from clsched import Error
 from clsched.serve.app import Chore, Server
 from clsched.serve.replies import Refused
 

@@ -11,7 +11,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from clsched.errors import InputError
+from clsched import InputError
 
 Array = NDArray[Any]
 

@@ -12,7 +12,7 @@ from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from multiprocessing.connection import Connection, wait
 from multiprocessing.context import SpawnProcess
 
-from clsched.errors import Error
+from clsched import Error
 from clsched.serve import process
 from clsched.serve.app import Server
 from clsched.serve.team import Team
