@@ -163,7 +163,9 @@ async def stream(models: Sequence[Served], seconds: float) -> None:
         engine, inputs = served.engine, served.sample.inputs()
         outputs = await engine.run(inputs)
         stages = copy_seconds(engine.device, [*inputs.values()], [*outputs.values()])
-        stages["compute"] = await compute_seconds(served, seconds / 2)
+        kernels = [span for span in await engine.profile(inputs) if span.kind == "launch"]
+        alone = max(span.end for span in kernels) - min(span.start for span in kernels)
+        stages["compute"] = min(alone, await compute_seconds(served, seconds / 2))
         whole = await stream_seconds(served, inputs, seconds)
         times = [f"{each * 1e3:.3f}" for each in (*stages.values(), whole)]
         rows.append([engine.name, *times, f"{max(stages.values()) / whole:.0%}"])

@@ -40,11 +40,8 @@ void {{ launch.name }}({{ launch.parameters | join(", ") }}) {
 {% else %}
     local uint4* scratch = 0;
 {% endif %}
-{% if device.ptx %}
-    skip_until_finished();
-{% if launch.resident %}
+{% if launch.resident and device.ptx %}
     resident_groups({{ launch.resident }});
-{% endif %}
 {% endif %}
     {{ launch.name }}_tile(get_group_id(0), get_local_id(0), (local uchar*)scratch
         {%- for parameter in launch.parameters %}, {{ parameter.split() | last }}{% endfor %});

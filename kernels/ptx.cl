@@ -88,9 +88,5 @@ INLINE float4 load_shared_result(const global float4* address) {
 
 #define partial_barrier(threads) asm volatile("bar.sync 1, " #threads ";" ::: "memory")
 
-// The driver assembles a program as it builds it, and again from the finished PTX. A kernel that
-// ends here takes no time in the first pass.
-#define skip_until_finished() asm volatile("exit; //unfinished")
-
 // Source cannot bound a kernel's registers: this comment becomes .minnctapersm in the PTX.
 #define resident_groups(count) asm volatile("//resident " #count)

@@ -70,6 +70,13 @@ def current_loop() -> Any:
     return sys.modules["trio"].lowlevel.current_trio_token()
 
 
+def checkpoint(loop: Any) -> Awaitable[object]:
+    """Gives other tasks a turn."""
+    if isinstance(loop, asyncio.AbstractEventLoop):
+        return asyncio.sleep(0)
+    return sys.modules["trio"].lowlevel.checkpoint()  # type: ignore[no-any-return]
+
+
 def backend_of(loop: Any) -> str:
     return "asyncio" if isinstance(loop, asyncio.AbstractEventLoop) else "trio"
 

@@ -2,21 +2,18 @@
 
 import re
 
-from clsched.errors import DeviceError
-
 _HOPPER_ONLY = "//sm_90a "
-_UNFINISHED = "exit; //unfinished"
 _RESIDENT = re.compile(r"//resident (\d+)")
 _ENTRY = re.compile(r"(?=\.entry )")
 _GROUP_SIZE = re.compile(r"^\.reqntid .*$", re.MULTILINE)
 
 
 def finished(binary: bytes) -> bytes:
-    """A program's PTX with the marks of kernels/ptx.cl and wgmma.cl acted on, to build again."""
-    text = binary.decode(errors="replace")
-    if _UNFINISHED not in text:
-        raise DeviceError("the driver did not return the program as PTX. Use portable=True")
-    text = text.replace(_UNFINISHED, "")
+    """A program's PTX with the marks of kernels/ptx.cl and wgmma.cl acted on.
+
+    If that differs from `binary`, the program must be built again from it.
+    """
+    text = binary.decode()
     if _HOPPER_ONLY in text:
         text = re.sub(r"\.target sm_90\b", ".target sm_90a", text.replace(_HOPPER_ONLY, ""))
     return "".join(map(_bound_registers, _ENTRY.split(text))).encode()

@@ -72,7 +72,6 @@ INLINE float emulate_shuffle(local uint8* trade, int lane, float value, int mask
 #define warp_number(thread) ((thread) / 32)
 
 #define resident_groups(count)
-#define skip_until_finished()
 #define count_and_read(counter) atomic_inc(counter)
 #define count_release(counter) atomic_inc(counter)
 #define count_acquire(counter) atomic_add((global int*)(counter), 0)

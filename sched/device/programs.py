@@ -126,7 +126,9 @@ class Programs:
         """The program, and a binary to store if this driver's are stored."""
         program = self.from_source(source)
         binary = program.binary() if self._stores or finishes else b""
-        return self.from_binary(ptx.finished(binary)) if finishes else program, binary
+        if finishes and (finished := ptx.finished(binary)) != binary:
+            program = self.from_binary(finished)
+        return program, binary
 
     def from_source(self, source: str) -> Program:
         texts = (c_char_p * 1)(source.encode())

@@ -14,7 +14,6 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-import anyio.lowlevel
 import pyopencl as cl
 
 from clsched.device import Device
@@ -24,7 +23,7 @@ from clsched.dispatch.flight import Flight
 from clsched.dispatch.tenant import Request, Tenant
 from clsched.errors import DeviceError, Error
 from clsched.log import log
-from clsched.outcome import Outcome, call_soon, current_loop, fail_all, wake
+from clsched.outcome import Outcome, call_soon, checkpoint, current_loop, fail_all, wake
 from clsched.queues import Binding, Lanes, Memory, Replay
 from clsched.queues.slot import Slot
 from clsched.queues.timeline import Span, spans_of
@@ -36,6 +35,7 @@ On a CPU, polling takes a core from the kernels.
 """
 _SPIN_SECONDS, _URGENT_SPIN_SECONDS = 300e-6, 600e-6
 """How long polling keeps the event loop from other tasks."""
+_BRIEF_SECONDS = 100e-6
 _CONTEST_SECONDS = 1.0
 """How long lower priorities keep to short slices after a more urgent request."""
 _PAUSE_SECONDS = 0.1
@@ -66,6 +66,7 @@ class Dispatcher:
         self._contest = (0, -math.inf)
         self._pump_due: tuple[Any, int] | None = None
         """The loop that will soon choose among the requests of some priority."""
+        self._last_yield = 0.0
         self._unyielded = False
         """Whether an urgent request has ended without its loop having had a turn since."""
         device.on_failure.append(self._fail_everything)
@@ -230,14 +231,14 @@ class Dispatcher:
                 is_short = script.measured < _POLL_SECONDS[script.info.kind]
                 if replay.enqueued and is_short and (CORES > 1 or not script.info.is_cpu):
                     if not self._may_keep(flight, loop):
-                        await anyio.lowlevel.checkpoint()
+                        await checkpoint(loop)
                     while (spin := self._spin(flight)) and not flight.abandoned:
                         if replay.poll(spin):
                             self._land(flight, replay, ended=True)
                             return
                         if script.info.is_cpu and hasattr(os, "sched_yield"):
                             os.sched_yield()  # The runtime's thread may be waiting for this core.
-                        await anyio.lowlevel.checkpoint()
+                        await checkpoint(loop)
         except Exception as error:
             self.device.workers.start(partial(self._abort, flight, error))
         except BaseException:
@@ -247,7 +248,15 @@ class Dispatcher:
             self._hand_over([flight])
 
     def _may_keep(self, flight: Flight, loop: Any) -> bool:
-        """An urgent request need not yield to the tasks of a flood, but never twice running."""
+        """An urgent request need not yield to the tasks of a flood, but never twice running.
+
+        Nor need the briefest plans each time: a turn of the loop takes longer than they do.
+        """
+        script = flight.binding.script
+        if script.measured < _BRIEF_SECONDS and flight.alone and not script.info.is_cpu:
+            if flight.began - self._last_yield < _SPIN_SECONDS:
+                return True
+            self._last_yield = flight.began
         if len(self._flights) == 1 or self._unyielded or len(self._ahead(flight.priority)) > 1:
             self._unyielded = False
             return False

@@ -9,12 +9,12 @@ from __future__ import annotations
 import operator
 import threading
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractAsyncContextManager
+from contextlib import AbstractAsyncContextManager, suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any, Self
 
 from clsched.engine.settings import Kept, ModelSource, Settings, require_positive
-from clsched.errors import EngineClosed
+from clsched.errors import DeviceError, EngineClosed
 from clsched.outcome import backend_of, current_loop, offload
 from clsched.turns import short_turns
 
@@ -196,6 +196,15 @@ class Engine:
 
     @short_turns()
     def _load(self, backend: str) -> Model:
+        from clsched.device import open_device
+
+        def open_early() -> None:
+            """Drivers start while the rest is imported and read. The model reports any error."""
+            with suppress(DeviceError):
+                for choice in self._settings.devices:
+                    open_device(choice)
+
+        _on_new_thread(open_early)
         import anyio.lowlevel
 
         from clsched.engine import explain, stream, trace, warmup  # noqa: F401

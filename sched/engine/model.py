@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import threading
 import time
@@ -16,7 +15,7 @@ from attrs import evolve
 
 from clsched import log, onnx
 from clsched.compiler import Options
-from clsched.device import Device, DeviceChoice, describe, open_device
+from clsched.device import Device, describe, open_device
 from clsched.dispatch.tenant import Request, numbers
 from clsched.engine.batching import Batcher
 from clsched.engine.inputs import (
@@ -32,7 +31,7 @@ from clsched.engine.plans import Case, Plans, shapes_of
 from clsched.engine.runner import Runner
 from clsched.engine.settings import Kept, ModelSource, Settings
 from clsched.engine.stats import QUANTILES, Stats
-from clsched.errors import DeviceError, EngineClosed, InputError, Overloaded
+from clsched.errors import EngineClosed, InputError, Overloaded
 from clsched.graph import Graph
 from clsched.outcome import offload
 from clsched.queues import Binding
@@ -46,10 +45,7 @@ class Model:
         """Blocks."""
         start = time.perf_counter()
         self.settings = settings
-        opener = threading.Thread(target=_open_early, args=[settings.devices], daemon=False)
-        opener.start()
         self.graph = source if isinstance(source, Graph) else onnx.load(source)
-        opener.join()
         devices = list(dict.fromkeys(map(open_device, settings.devices)))
         stem = Path(source).stem if isinstance(source, str | os.PathLike) else self.graph.name
         self.name = settings.name or stem
@@ -201,10 +197,3 @@ class Model:
 
 def _burden(runner: Runner) -> int:
     return runner.load + runner.dispatcher.others(runner.tenant)
-
-
-def _open_early(choices: Iterable[DeviceChoice]) -> None:
-    """Drivers start while the model is read. Opening a device again reports any error."""
-    with contextlib.suppress(DeviceError):
-        for choice in choices:
-            open_device(choice)

@@ -5,6 +5,8 @@ import itertools
 import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from queue import SimpleQueue
 from typing import Any
 
 import numpy as np
@@ -15,7 +17,7 @@ from clsched.tensor import Array
 
 _THREADS = min(6, CORES)
 """More would add no memory bandwidth, and each piece costs a turn at the GIL."""
-_PIECE_BYTES = 1 << 20
+_PIECE_BYTES = 4 << 20
 _SHARED_BYTES = 1 << 20
 """Less is copied sooner than a thread wakes."""
 _HELD_BYTES = 64 << 10
@@ -32,23 +34,24 @@ def raw(array: Array) -> Array:
 
 
 class _Crew(Workers):
-    """Each keeps to its own cores. Linux tends to wake brief jobs on the core that woke them."""
+    """A fixed few, each on its own cores: Linux tends to wake a brief job on the waker's core."""
 
     def __init__(self) -> None:
         super().__init__()
-        self._numbers = itertools.count()
-        self._placed = threading.local()
+        self._inboxes = [SimpleQueue[Callable[[], object] | None]() for _ in range(_THREADS - 1)]
+        self._turns = itertools.cycle(self._inboxes)
+        for number, inbox in enumerate(self._inboxes):
+            inbox.put(partial(_keep_to_cores, number))
+            threading.Thread(target=self._serve, args=[inbox], name="clsched", daemon=True).start()
 
     def start(self, job: Callable[[], object]) -> None:
-        def placed() -> None:
-            if not vars(self._placed):
-                self._placed.number = next(self._numbers) % (_THREADS - 1)
-                with contextlib.suppress(AttributeError, OSError):  # Only Linux has it.
-                    cores = sorted(os.sched_getaffinity(os.getpid()))
-                    os.sched_setaffinity(0, cores[self._placed.number :: _THREADS - 1])
-            job()
+        self._idle.clear()
+        next(self._turns).put(job)
 
-        super().start(placed)
+
+def _keep_to_cores(number: int) -> None:
+    with contextlib.suppress(AttributeError, OSError):  # Only Linux has it.
+        os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[number :: _THREADS - 1])
 
 
 class Copier:

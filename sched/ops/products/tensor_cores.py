@@ -19,7 +19,6 @@ from clsched.tensor import FLOAT16, FLOAT32, INT32, DType, Kind, Storage, View
 
 _LINE_BYTES = 128
 _CANDIDATES = 6
-_FILL, _MERGE = 2, 2.0
 _CHAIN_REGISTERS = 65536 // (2 * CHAIN_THREADS)
 _TAP_BITS = 30
 """The taps of the padded axes share a word with two flags."""
@@ -191,7 +190,7 @@ class _Estimates:
             step += 1e-4 * v.rows * self._line
         storing = 3e-5 * area * self._result_bytes / max(math.prod(self._extents), 1)
         alone = max(step + (0.04 if self._half else 0.2), 0.36 / (v.stages - 1 - v.lag))
-        merging = _MERGE + 2.4e-5 * area * v.splits if v.splits > 1 else 0
+        merging = 2 + 2.4e-5 * area * v.splits if v.splits > 1 else 0
 
         local_bytes = min(v.stages, steps) * lines * _LINE_BYTES + 1024
         registers = v.threads * min(255, v.registers(self._half))
@@ -222,12 +221,11 @@ def variants(problem: Product, device: DeviceInfo) -> list[TensorCores]:
         return []
     estimates, candidates = _Estimates(problem, device), []
     for tiling in tilings(problem.half, device):
-        tiles, steps = estimates.tiles(tiling), estimates.steps(tiling)
+        steps, room = estimates.steps(tiling), device.compute_units / estimates.tiles(tiling)
         candidates += [
             evolve(tiling, splits=splits, aligns=aligns)
             for splits in (1, 2, 3, 4, 6, 8, 12, 16)
-            if splits == 1
-            or (tiles * splits <= _FILL * device.compute_units and steps >= 2 * splits)
+            if splits == 1 or (room > 1.5 and splits <= 2 * room and steps >= 2 * splits)
             for aligns in ((False,) if _can_copy(problem) else (False, True))
         ]
     return sorted(candidates, key=estimates.microseconds)[:_CANDIDATES]
