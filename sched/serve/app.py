@@ -72,7 +72,9 @@ class Server:
         self._inference = _Endpoint(self._infer, self._access, metrics=self._metrics)
         self._shortcuts: dict[str, dict[str, str]] = {}
         """The usual paths for inference. Routing would be a fifth of such a request's cost here."""
-        self._app: ASGIApp = Router(self._routes(), False, self._unknown, self.lifespan)
+        self._app: ASGIApp = Router(
+            self._routes(), redirect_slashes=False, default=self._unknown, lifespan=self.lifespan
+        )
         if allow_origins:
             self._app = CORSMiddleware(
                 self._app,
