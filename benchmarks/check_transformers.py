@@ -2,8 +2,6 @@
 
 import argparse
 import asyncio
-import subprocess
-import sys
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -12,14 +10,9 @@ import numpy as np
 import clsched
 from benchmarks import samples
 from benchmarks.report import print_table
-from benchmarks.samples import Arrays
+from benchmarks.samples import FAMILIES, Arrays
 
-FAMILIES = (
-    *("dinov2_small", "swin_t", "llama", "wav2vec2_base", "deeplabv3", "ssdlite", "lstm"),
-    *("gpt2", "t5", "whisper_encoder", "vit", "distilbert"),
-)
-"""From export_transformers.py."""
-NAMES = ("bert", "dlrm", "minilm", "minilm_quantised", *FAMILIES)
+NAMES = ("bert", "dlrm", *samples.PUBLISHED, *FAMILIES)
 LIMITS = {"fp32": 1e-4, "fp16": 1e-2}
 LEAST_COSINE = 0.99
 """Between a quantised model's sentence embeddings and ONNX Runtime's."""
@@ -37,28 +30,18 @@ def _texts(rng: np.random.Generator) -> Iterator[Arrays]:
 
 def _cases(name: str, folder: Path) -> tuple[list[Path], list[Arrays]]:
     """A name's files, and inputs of two shapes."""
-    rng = np.random.default_rng(0)
-    if name == "bert":
-        return samples.model_files([name], folder), list(_texts(rng))
-    if name == "dlrm":
-        return samples.model_files([name], folder), [
-            {
-                "dense": rng.standard_normal((batch, 13), np.float32),
-                "sparse": rng.integers(10_000, size=(batch, 26)),
-            }
-            for batch in (3, 256)
-        ]
-    if name not in FAMILIES:
-        from huggingface_hub import hf_hub_download
-
-        file = "onnx/model.onnx" if name == "minilm" else "onnx/model_quantized.onnx"
-        return [Path(hf_hub_download("Xenova/all-MiniLM-L6-v2", file))], list(_texts(rng))
-    if not any(folder.glob(f"{name}.*.onnx")):
-        # As a script, since from the root this project's kernels/ would hide Hugging Face's.
-        script = Path(__file__).with_name("export_transformers.py")
-        subprocess.run([sys.executable, script, folder, name], check=True)
-    inputs = [dict(np.load(path)) for path in sorted(folder.glob(f"{name}.*.npz"))]
-    return sorted(folder.glob(f"{name}.*.onnx")), inputs
+    rng, (path,) = np.random.default_rng(0), samples.model_files([name], folder)
+    if name in FAMILIES:
+        return sorted(folder.glob(f"{name}.*.onnx")), samples.exported_inputs(path)
+    if name != "dlrm":
+        return [path], list(_texts(rng))
+    return [path], [
+        {
+            "dense": rng.standard_normal((batch, 13), np.float32),
+            "sparse": rng.integers(10_000, size=(batch, 26)),
+        }
+        for batch in (3, 256)
+    ]
 
 
 def _least_cosine(got: np.ndarray, want: np.ndarray, mask: np.ndarray) -> float:
@@ -122,11 +105,8 @@ def main() -> int:
     rows = []
     for name in options.names:
         paths, requests = _cases(name, options.folder)
-        if not paths:
-            raise SystemExit(f"{name} could not be exported")
         for path in paths:
-            label = path.stem if name in FAMILIES else name
-            rows.append([label, *asyncio.run(_check(name, path, requests, options))])
+            rows.append([path.stem, *asyncio.run(_check(name, path, requests, options))])
     limits = [f"{precision}, under {LIMITS[precision]:.0e}" for precision in options.precision]
     print_table("Relative L2 error against ONNX Runtime", ["model", *limits], rows)
     return int(any(cell.endswith("WRONG") for row in rows for cell in row))

@@ -4,6 +4,7 @@ import argparse
 import itertools
 import multiprocessing
 import os
+import shutil
 import subprocess
 import sys
 from collections.abc import Mapping, Sequence
@@ -18,6 +19,13 @@ import numpy as np
 Arrays = dict[str, np.ndarray]
 
 CONVOLUTIONAL = ("resnet50", "googlenet", "mobilenet_v2", "inception_v3", "squeezenet1_1", "unet")
+FAMILIES = (
+    *("dinov2_small", "swin_t", "llama", "wav2vec2_base", "deeplabv3", "ssdlite", "lstm"),
+    *("gpt2", "t5", "whisper_encoder", "vit", "distilbert"),
+)
+"""From export_transformers.py."""
+PUBLISHED = {"minilm": "onnx/model.onnx", "minilm_quantised": "onnx/model_quantized.onnx"}
+"""Files of Xenova/all-MiniLM-L6-v2."""
 FOLDER = Path(os.environ.get("MODELS", "models"))
 _INDEX_BOUND = 1000
 """Integer inputs are mostly tokens or rows of a table."""
@@ -74,21 +82,38 @@ def cores() -> int:
 
 
 def model_files(models: Sequence[str], folder: Path) -> list[Path]:
-    """A path stands for itself. A name is a file in `folder`, exported if it is missing."""
-    paths = [Path(m) if m.endswith(".onnx") else folder / f"{m}.onnx" for m in models]
-    for model, path in zip(models, paths, strict=True):
-        if model.endswith(".onnx") and not path.exists():
-            raise SystemExit(f"{path} does not exist")
-
-    def export(path: Path) -> None:
-        script = Path(__file__).with_name("export_models.py")
-        command = [sys.executable, str(script), str(folder), path.stem]
-        if subprocess.run(command, env=os.environ | {"OMP_NUM_THREADS": "2"}).returncode:
-            raise SystemExit(f"{path} is missing and could not be exported: try `make models`")
-
+    """A path stands for itself. A name is a file in `folder`, made if it is missing."""
+    names = [f"{model}.script" if model in FAMILIES else model for model in models]
+    paths = [Path(name) if name.endswith(".onnx") else folder / f"{name}.onnx" for name in names]
+    missing = {model: path for model, path in zip(models, paths, strict=True) if not path.exists()}
+    for model in missing:
+        if model.endswith(".onnx"):
+            raise SystemExit(f"{model} does not exist")
     with ThreadPoolExecutor(cores()) as pool:
-        list(pool.map(export, {path for path in paths if not path.exists()}))
+        list(pool.map(_make, missing, missing.values()))
     return paths
+
+
+def _make(name: str, path: Path) -> None:
+    if name in PUBLISHED:
+        from huggingface_hub import hf_hub_download
+
+        path.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(hf_hub_download("Xenova/all-MiniLM-L6-v2", PUBLISHED[name]), path)
+        return
+    # As a script, since from the root this project's kernels/ would hide Hugging Face's.
+    script = "export_transformers.py" if name in FAMILIES else "export_models.py"
+    command = [sys.executable, str(Path(__file__).with_name(script)), str(path.parent), name]
+    subprocess.run(command, env=os.environ | {"OMP_NUM_THREADS": "2"})
+    if not path.exists():
+        raise SystemExit(f"{path} is missing and could not be exported: try `make models`")
+
+
+def exported_inputs(model: Path) -> list[Arrays]:
+    """The inputs that export_transformers.py left beside a model, if it is one of those."""
+    name = model.name.partition(".")[0]
+    paths = [model.with_name(f"{name}.{number}.npz") for number in (0, 1)]
+    return [_loaded(str(path)) for path in paths if name in FAMILIES and path.exists()]
 
 
 def onnxruntime_session(model: Path, threads: int) -> Any:
@@ -106,7 +131,7 @@ def add_arguments(
 ) -> None:
     """What to run, and on which device."""
     add = parser.add_argument
-    add("models", nargs="*", default=models, help="ONNX files, or names from export_models.py")
+    add("models", nargs="*", default=models, help="ONNX files, minilm, or names from export_*.py")
     add("--folder", type=Path, default=FOLDER, help="of named models; default: $MODELS or models")
     add("--batch", type=int, nargs="+", default=batches)
     add("--extent", nargs="+", default=[], metavar="NAME=N", help="default: 128, or 224 in images")
@@ -126,9 +151,17 @@ def make_samples(options: argparse.Namespace, folder: Path) -> list[Sample]:
 def _write(sample: Sample, extents: Mapping[str, int]) -> None:
     session = onnxruntime_session(sample.model, threads=1)
     rng = np.random.default_rng(0)
-    inputs = {spec.name: _drawn(spec, sample, extents, rng) for spec in session.get_inputs()}
+    specs = session.get_inputs()
+    if given := exported_inputs(sample.model):  # Their extents depend on each other.
+        inputs = {spec.name: _repeated(given[-1][spec.name], spec, sample.batch) for spec in specs}
+    else:
+        inputs = {spec.name: _drawn(spec, sample, extents, rng) for spec in specs}
     np.savez(f"{sample.stem}.inputs.npz", **inputs)
     np.savez(f"{sample.stem}.outputs.npz", *session.run(None, inputs))
+
+
+def _repeated(array: np.ndarray, spec: Any, batch: int) -> np.ndarray:
+    return array if isinstance(spec.shape[0], int) else np.resize(array, (batch, *array.shape[1:]))
 
 
 def _drawn(

@@ -4,6 +4,28 @@
 {% set vector, tall = "float" ~ lanes, lanes * count %}
 {% set vectors, members = range(count), range(block) %}
 {% set columns = (problem.width + block - 1) // block * block %}
+{# Makes the `lanes` vectors of `square` of its columns. Each round deals their elements out. #}
+{% macro transpose() %}
+{% for _ in range(lanes.bit_length() - 1) %}
+{
+{% for n in range(lanes // 2) %}
+    const {{ vector }} a{{ n }} = square[{{ 2 * n }}], b{{ n }} = square[{{ 2 * n + 1 }}];
+{% endfor %}
+{% for n in range(lanes // 2) %}
+    square[{{ n }}] = ({{ vector }})(a{{ n }}.even, b{{ n }}.even), square[{{ n + lanes // 2 }}] = ({{ vector }})(a{{ n }}.odd, b{{ n }}.odd);
+{% endfor %}
+}
+{% endfor %}
+{% endmacro %}
+{# Rows far apart would compete for a few of the cache's sets, and halves are slow one by one. #}
+{% macro stage(source, extent) %}
+{% set whole = extent // lanes * lanes %}
+for (int j = 0; j < keys; ++j) {
+#pragma unroll
+    for (int d = 0; d < {{ whole }}; d += {{ lanes }}) *({{ vector }}*)&staged[j][d] = {{ source.load("batch", "start + j", "d", width=lanes) }};
+    for (int d = {{ whole }}; d < {{ extent }}; ++d) staged[j][d] = {{ source.load("batch", "start + j", "d") }};
+}
+{% endmacro %}
 const int batch = {{ grid[0] }}, first = {{ grid[1] }} * {{ tall }};
 const int last = min(first + {{ tall }}, {{ problem.queries }}) - 1;
 const int end = {{ keys_end("batch", "first", "last") }};
@@ -11,8 +33,23 @@ const int end = {{ keys_end("batch", "first", "last") }};
 // All transposed, with the queries innermost. Those past the end repeat the last one.
 {{ vector }} queries[{{ problem.depth }}][{{ count }}], scores[{{ span }}][{{ count }}], sums[{{ columns }}][{{ count }}];
 {{ vector }} top[{{ count }}], total[{{ count }}], fade[{{ count }}];
+// Holds a span's keys, and then its values.
+float staged[{{ span }}][{{ -(-([problem.depth, problem.width] | max) // lanes) * lanes }}] __attribute__((aligned(64)));
+{% set squares = problem.depth // lanes * lanes %}
+#pragma unroll 1
+for (int v = 0; v < {{ count }}; ++v)
+#pragma unroll 1
+    for (int d = 0; d < {{ squares }}; d += {{ lanes }}) {
+        {{ vector }} square[{{ lanes }}];
+#pragma unroll
+        for (int i = 0; i < {{ lanes }}; ++i)
+            square[i] = {{ q.load("batch", "min(first + v * %d + i, last)" % lanes, "d", width=lanes) }};
+        {{ transpose() }}
+#pragma unroll
+        for (int i = 0; i < {{ lanes }}; ++i) queries[d + i][v] = square[i];
+    }
 for (int i = 0; i < {{ tall }}; ++i)
-    for (int d = 0; d < {{ problem.depth }}; ++d)
+    for (int d = {{ squares }}; d < {{ problem.depth }}; ++d)
         ((float*)queries[d])[i] = {{ q.load("batch", "min(first + i, last)", "d") }};
 for (int v = 0; v < {{ count }}; ++v) {
     top[v] = -INFINITY;
@@ -22,16 +59,18 @@ for (int v = 0; v < {{ count }}; ++v) {
 
 for (int start = 0; start < end; start += {{ span }}) {
     const int keys = min({{ span }}, end - start);
-    for (int j = 0; j < keys; j += {{ block }}) {
+    {{ stage(k, problem.depth) }}
+    for (int j = keys; j % {{ block }}; ++j)
+        for (int d = 0; d < {{ problem.depth }}; ++d) staged[j][d] = 0;
+    for (long j = 0; j < keys; j += {{ block }}) {
 {% for m in members %}
-        const global float* key{{ m }} = {{ k.pointer }} + {{ k.offset("batch", "min(start + j + %d, end - 1)" % m, 0) }};
         {{ vector }} {% for v in vectors %}dot{{ m }}_{{ v }} = 0{{ ";" if loop.last else ", " }}{% endfor %}
 
 {% endfor %}
 #pragma unroll 2
         for (long d = 0; d < {{ problem.depth }}; ++d) {
 {% for m in members %}
-            const {{ vector }} cell{{ m }} = key{{ m }}[d * {{ code.number(k.view.strides[-1]) }}];
+            const {{ vector }} cell{{ m }} = staged[j + {{ m }}][d];
 {% for v in vectors %}
             dot{{ m }}_{{ v }} = fma(cell{{ m }}, queries[d][{{ v }}], dot{{ m }}_{{ v }});
 {% endfor %}
@@ -61,18 +100,18 @@ for (int start = 0; start < end; start += {{ span }}) {
         top[v] = highest;
     }
 
+    {{ stage(v, problem.width) }}
 #pragma unroll 1
-    for (int d = 0; d < {{ problem.width }}; d += {{ block }}) {
+    for (long d = 0; d < {{ problem.width }}; d += {{ block }}) {
 {% for m in members %}
-        const long column{{ m }} = {{ "(long)d + %d" % m if columns == problem.width else "min(d + %d, %d)" % (m, problem.width - 1) }};
+        const long column{{ m }} = {{ "d + %d" % m if columns == problem.width else "min(d + %d, %dL)" % (m, problem.width - 1) }};
         {{ vector }} {% for n in vectors %}sum{{ m }}_{{ n }} = sums[d + {{ m }}][{{ n }}] * fade[{{ n }}]{{ ";" if loop.last else ", " }}{% endfor %}
 
 {% endfor %}
-        const global float* value = {{ v.pointer }} + {{ v.offset("batch", "start", 0) }};
 #pragma unroll 2
-        for (int j = 0; j < keys; ++j, value += {{ v.view.strides[-2] }}) {
+        for (long j = 0; j < keys; ++j) {
 {% for m in members %}
-            const {{ vector }} cell{{ m }} = value[column{{ m }} * {{ code.number(v.view.strides[-1]) }}];
+            const {{ vector }} cell{{ m }} = staged[j][column{{ m }}];
 {% for n in vectors %}
             sum{{ m }}_{{ n }} = fma(cell{{ m }}, scores[j][{{ n }}], sum{{ m }}_{{ n }});
 {% endfor %}
@@ -87,10 +126,22 @@ for (int start = 0; start < end; start += {{ span }}) {
 
 for (int v = 0; v < {{ count }}; ++v)
     for (int d = 0; d < {{ problem.width }}; ++d) sums[d][v] = {{ average("sums[d][v]", "total[v]", vector) }};
-for (int i = 0; i <= last - first; ++i)
+{% set squares = problem.width // lanes * lanes %}
 #pragma unroll 1
-    for (int d = 0; d < {{ problem.width }}; d += {{ run }}) {
-        const float{{ run if run > 1 else "" }} row = (float{{ run if run > 1 else "" }})(
-            {%- for n in range(run) %}((float*)sums[d + {{ n }}])[i]{{ "" if loop.last else ", " }}{% endfor %});
-        {{ out.store("row", "batch", "first + i", "d", width=run) }}
+for (int v = 0; v < {{ count }}; ++v)
+#pragma unroll 1
+    for (int d = 0; d < {{ squares }}; d += {{ lanes }}) {
+        {{ vector }} square[{{ lanes }}];
+#pragma unroll
+        for (int i = 0; i < {{ lanes }}; ++i) square[i] = sums[d + i][v];
+        {{ transpose() }}
+#pragma unroll
+        for (int i = 0; i < {{ lanes }}; ++i) sums[d + i][v] = square[i];
+#pragma unroll 1
+        for (int i = 0, query = first + v * {{ lanes }}; i < {{ lanes }} && query <= last; ++i, ++query)
+            {{ out.store("sums[d + i][v]", "batch", "query", "d", width=lanes) }}
     }
+{% if squares < problem.width %}
+for (int i = 0; i <= last - first; ++i)
+    for (int d = {{ squares }}; d < {{ problem.width }}; ++d) {{ out.store("((float*)sums[d])[i]", "batch", "first + i", "d") }}
+{% endif %}

@@ -76,7 +76,7 @@ def _relabelled(value: Value) -> Value | None:
         return None
     source = value.call.inputs[0]
     matrices = same_shape(source.shape[-2:], value.shape[-2:])
-    return source if matrices and computed_dtype(source.dtype) == FLOAT32 else None
+    return source if matrices and source.dtype.name in ("float32", "float16", "bfloat16") else None
 
 
 def _softmax_input(value: Value, uses: Mapping[Value, int]) -> tuple[Value, bool] | None:

@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-import math
-
-from attrs import evolve, frozen
+from attrs import frozen
 
 from clsched.extent import ceil_div, typical
 from clsched.kernel import DeviceInfo
 from clsched.ops.attending.problem import Attending
 from clsched.site import Site
-from clsched.tensor import FLOAT32, View
 
 _SPAN = 64
 """The keys whose scores are held at once."""
+_SHALLOW = 128
+"""Deeper keys come in shorter spans, to stay in the first cache."""
 
 
 @frozen
@@ -25,20 +24,14 @@ class Vectors:
     block: int
 
     def lower(self, problem: Attending, site: Site) -> None:
-        def widened(view: View) -> View:
-            # Each element is read once for every tile, and halves are slow to read one by one.
-            return view if view.dtype == FLOAT32 else site.arranged(view, dtype=FLOAT32)
-
-        problem = evolve(problem, key=widened(problem.key), value=widened(problem.value))
         code, blocks = site.code(), ceil_div(problem.queries, self.vectors * self.lanes)
         launch = code.launch(
             "attention/vectors",
             tiles=problem.batches * blocks,
             threads=1,
             variant=self,
-            span=_SPAN,
+            span=_SPAN if max(problem.depth, problem.width) <= _SHALLOW else _SPAN // 4,
             grid=code.unravel("tile", (problem.batches, blocks)),
-            run=math.gcd(self.lanes, problem.width),
             **problem.context(code),
         )
         site.emit(launch)
