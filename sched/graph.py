@@ -18,7 +18,17 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from clsched.errors import ShapeError
 from clsched.extent import Extent, Sym, substitute, traced
-from clsched.tensor import Array, DType, Order, Shape, TensorSpec, TensorType, View, row_major
+from clsched.tensor import (
+    MAX_ELEMENTS,
+    Array,
+    DType,
+    Order,
+    Shape,
+    TensorSpec,
+    TensorType,
+    View,
+    row_major,
+)
 
 if TYPE_CHECKING:
     from clsched.formula import Term
@@ -26,6 +36,8 @@ if TYPE_CHECKING:
 
 SMALL = 64
 """Tensors up to this many elements are folded while tracing, since they may be shapes."""
+MAX_MADE_UP = 1 << 22
+"""The host computes on no larger constant, unless the model's own data is nearly as large."""
 
 AxisMap: TypeAlias = tuple[int | None, ...]
 
@@ -88,6 +100,8 @@ class Value:
 
     def extents(self) -> Shape:
         """The contents as flat integers, which may vary."""
+        if traced(self.size) > MAX_MADE_UP:
+            raise ShapeError(f"{self} is too large for a list of extents or axes")
         contents = self.array() if self.data is None else self.data
         return tuple(item if isinstance(item, Sym) else int(item) for item in contents.flat)
 
@@ -192,7 +206,10 @@ class Primitive(Op):
         if any(extent < 0 for kind in types for extent in kind.shape):
             raise ShapeError(f"the result would have the shape {types[0].shape}")
         call.outputs = tuple(Value(kind, call, runtime=runtime) for kind in types)
-        if not runtime and substitute(self, traced) is self:
+        if not runtime and _outgrows_its_data(call):
+            for value in call.outputs:  # Left to the device, whose budget and limits then apply.
+                value.runtime = True
+        elif not runtime and substitute(self, traced) is self:
             _fold(call)
         return call.outputs
 
@@ -216,6 +233,17 @@ class ViewOp(Primitive):
         view = self.view(source, target.shape) or self.view(site.arranged(source), target.shape)
         assert view is not None
         site.copy(view, target)
+
+
+def _outgrows_its_data(call: Call) -> bool:
+    """Whether folding could take time and memory out of all proportion to the model's file."""
+    largest = max(traced(value.size) for value in (*call.inputs, *call.outputs))
+    if largest <= MAX_MADE_UP or largest > MAX_ELEMENTS:
+        return largest > MAX_ELEMENTS
+    if isinstance(call.op, ViewOp) and 2 * traced(call.outputs[0].size) > largest:
+        return False  # It is judged by what reads it: repeated scales may meet real weights.
+    read = {value for each in calls_behind(call.outputs) for value in each.inputs}
+    return largest > 16 * sum(value.data.size for value in read if value.data is not None)
 
 
 def _fold(call: Call) -> None:
@@ -287,7 +315,12 @@ def evaluate(values: Sequence[Value], inputs: Mapping[Value, Array]) -> list[Arr
     def contents(value: Value) -> Array:
         return arrays[value] if value.data is None else value.data.astype(value.dtype, copy=False)
 
-    for call in calls_behind(values, lambda value: value.data is not None or value in inputs):
+    calls = calls_behind(values, lambda value: value.data is not None or value in inputs)
+    last_readers = {value: call for call in calls for value in call.inputs} | dict.fromkeys(values)
+    for call in calls:
         results = _reference(call, [contents(value) for value in call.inputs])
         arrays.update(zip(call.outputs, results, strict=True))
+        for value in call.inputs:
+            if last_readers[value] is call:
+                arrays.pop(value, None)
     return [contents(value) for value in values]

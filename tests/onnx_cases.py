@@ -16,7 +16,7 @@ def parsed(text):
     return parser.parse_model(f'<ir_version: 10, opset_import: ["": 21, "own": 1]> model {text}')
 
 
-def together(cases, inputs, opset=21, varying=(), outputs=1):
+def together(cases, inputs, opset=21, varying=(), outputs=1, first=()):
     """One model for many (operator, operands, attributes). An operand is a name or a constant."""
     nodes, constants = [], {}
     for number, (operator, operands, attributes) in enumerate(cases):
@@ -26,7 +26,9 @@ def together(cases, inputs, opset=21, varying=(), outputs=1):
         results = [f"y{number}_{n}" for n in range(outputs)]
         nodes.append(make_node(operator, names, results, domain=domain, **attributes))
     names = [name for node in nodes for name in node.output]
-    return typed(onnx_model(nodes, inputs, names, constants, opset=opset, varying=varying))
+    return typed(
+        onnx_model([*first, *nodes], inputs, names, constants, opset=opset, varying=varying)
+    )
 
 
 def typed(model):

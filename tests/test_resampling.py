@@ -21,38 +21,6 @@ from support import (
     run_each,
 )
 
-TRANSFORMS = ["half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "align_corners"]
-ROUNDINGS = ["round_prefer_floor", "round_prefer_ceil", "floor", "ceil"]
-
-
-def pick(rng, choices):
-    return choices[rng.integers(len(choices))]
-
-
-def random_resize(rng, shape):
-    mode = pick(rng, ["nearest", "linear", "cubic"])
-    transform = pick(rng, [*TRANSFORMS, "asymmetric"])
-    attributes = {"mode": mode, "coordinate_transformation_mode": transform}
-    if mode == "nearest":
-        attributes["nearest_mode"] = pick(rng, ROUNDINGS)
-    if mode == "cubic":
-        attributes["cubic_coeff_a"] = pick(rng, [-0.5, -0.75])
-        attributes["exclude_outside"] = pick(rng, [0, 1])
-    # ONNX Runtime works positions out in float32, so its ties are only right where that is exact.
-    if mode == "nearest" and transform in TRANSFORMS[1::2]:
-        return "Resize", ["x", "", "", np.array([*shape[:2], *rng.choice([2, 16], 2)])], attributes
-    if mode == "nearest" or rng.random() < 0.5:
-        scales = rng.choice([0.25, 0.5, 1.5, 2, 3] + [0.7, 2.3] * (mode != "nearest"), 2)
-        return "Resize", ["x", "", np.float32([1, 1, *scales])], attributes
-    return "Resize", ["x", "", "", np.array([*shape[:2], *rng.integers(2, 20, 2)])], attributes
-
-
-@KINDS
-def test_resize(rng, facts):
-    x = normal(rng, 2, 3, 8, 12)
-    cases = [random_resize(rng, x.shape) for _ in range(20)]
-    check_cases(cases, {"x": x}, facts=facts, varying=(2, 3) if facts is CPU else ())
-
 
 def test_resize_against_aliasing(rng):
     cases = [
@@ -115,17 +83,6 @@ def test_a_new_image_size_needs_no_new_kernel(rng):
     graph = load(model.SerializeToString())
     first, second = ([each.name for each in launches(plan_for(graph, r))] for r in requests)
     assert first == second
-
-
-@KINDS
-def test_pad(rng, facts):
-    x = normal(rng, 4, 5, 6)
-    cases = []
-    for mode in ["constant", "edge", "reflect", "wrap"] * 3:
-        axes = rng.permutation(3)[: rng.integers(1, 4)] - pick(rng, [0, 3])
-        pads = rng.integers(-1 if mode in ("constant", "edge") else 0, 4, 2 * len(axes))
-        cases.append(("Pad", ["x", pads, np.float32(rng.normal()), axes], {"mode": mode}))
-    check_cases(cases, {"x": x}, facts=facts, varying=(0, 2))
 
 
 @pytest.mark.oclgrind

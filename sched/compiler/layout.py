@@ -14,6 +14,9 @@ from clsched.compiler.precision import stored_as_half
 from clsched.graph import Call, Value, ViewOp
 from clsched.tensor import FLOAT16, Order, View
 
+_MAX_NESTING = 64
+"""Concats within Concats are copied at this depth, or their hazards would take quadratic time."""
+
 
 @frozen
 class Layout:
@@ -54,7 +57,8 @@ def choose_layout(
             homes.setdefault(value, natural[value])
         pieces = call.op.pieces(call, homes[group.outputs[0]])
         for value, piece in zip(call.inputs, pieces, strict=False):
-            steer(value, piece)
+            if len(piece.part) <= _MAX_NESTING:
+                steer(value, piece)
     return Layout(homes, targets)
 
 

@@ -5,15 +5,17 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Sequence
-from operator import methodcaller
+from operator import methodcaller, mul
 
 import numpy as np
 from attrs import evolve, field, frozen
 
-from clsched.errors import ShapeError
+from clsched.errors import ModelError, ShapeError
 from clsched.extent import Extent, ceil_div
 from clsched.formula import Result
+from clsched.graph import Value
 from clsched.ops.conv import (
+    Conv,
     Convolution,
     at_tap,
     by_group,
@@ -23,7 +25,9 @@ from clsched.ops.conv import (
     lower_convolution,
     widened,
 )
+from clsched.ops.pad import Pad
 from clsched.ops.products import Product, lower_product
+from clsched.ops.views import Expand, Reshape, Take, Transpose
 from clsched.ops.window import (
     Axis,
     Padding,
@@ -38,6 +42,10 @@ from clsched.ops.window import (
 from clsched.site import Site
 from clsched.tensor import Array, Shape, TensorType, View
 
+_FEW_PHASES = 4
+"""Up to here, each position within the strides gets a launch, which writes its results in place."""
+_MAX_PHASES = 1024
+
 
 @frozen
 class ConvTranspose(Convolution):
@@ -49,6 +57,18 @@ class ConvTranspose(Convolution):
     groups: int = 1
     output_padding: PerAxis = field(default=0, converter=frozen_setting)
     output_shape: PerAxis | None = field(default=None, converter=frozen_setting)
+
+    def expand(self, *inputs: Value | None) -> Sequence[Value]:
+        (result,) = super().expand(*inputs)
+        assert result.call is not None
+        source, weights, *bias = result.call.inputs
+        window = self.window(source.shape, weights.shape)
+        phases = math.prod(axis.stride for axis in window)
+        if phases > _FEW_PHASES and not _tiles(window) and all(a.dilation == 1 for a in window):
+            return [_phases_as_channels(source, weights, bias, window, self.groups)]
+        if phases > _MAX_PHASES and not _tiles(window):
+            raise ModelError(f"with dilations, the strides' product must be at most {_MAX_PHASES}")
+        return [result]
 
     def window(self, source: Shape, weights: Shape) -> Window:
         """Input position i adds to the outputs i * stride - before + tap * dilation."""
@@ -111,16 +131,54 @@ class ConvTranspose(Convolution):
         source, result = by_group(source, self.groups), grouped_result(site, self.groups)
         weights = weights.split(0, self.groups, weights.shape[0] // self.groups)
         weights = weights.transposed((0, *range(2, weights.rank), 1))
-        if all(
-            (a.taps, a.dilation, a.before, a.outputs) == (a.stride, 1, 0, a.extent * a.stride)
-            for a in window
-        ):
+        if _tiles(window):
             _lower_tiling(site, source, weights, result, window)
             return
         phases = itertools.product(*(range(axis.stride) for axis in window))
         for number, phase in enumerate(phases):
             part = evolve(result, view=result.view.piece(site.call, number))
             _lower_phase(site, source, weights, part, window, phase)
+
+
+def _tiles(window: Window) -> bool:
+    return all(
+        (a.taps, a.dilation, a.before, a.outputs) == (a.stride, 1, 0, a.extent * a.stride)
+        for a in window
+    )
+
+
+def _phases_as_channels(
+    source: Value, weights: Value, bias: Sequence[Value], window: Window, groups: int
+) -> Value:
+    """One convolution that has each output channel once for each phase, interleaved after it."""
+    rank, strides = len(window), [axis.stride for axis in window]
+    taps = [-(-axis.taps // axis.stride) for axis in window]
+    channels, outputs = weights.shape[0] // groups, weights.shape[1]
+    missing = (n * axis.stride - axis.taps for n, axis in zip(taps, window, strict=True))
+    whole = Pad([0] * weights.rank, [0, 0, *missing])(weights)
+    split = Reshape((groups, channels, outputs, *_interleaved(taps, strides)))(whole)
+    tap_axes, phase_axes = range(3, 3 + 2 * rank, 2), range(4, 4 + 2 * rank, 2)
+    for number, count in zip(tap_axes, taps, strict=True):
+        split = Take(number, count - 1, count, -1)(split)
+    columns = (groups, *strides, outputs)
+    filters = Reshape((-1, channels, *taps))(Transpose((0, *phase_axes, 2, 1, *tap_axes))(split))
+    spread = (Expand(columns)(Reshape((groups, *[1] * rank, outputs))(each)) for each in bias)
+    after = (
+        max(0, int(ceil_div(a.before + a.outputs - a.extent * a.stride, a.stride))) for a in window
+    )
+    conv = Conv(pads=(*(count - 1 for count in taps), *after), groups=groups)
+    blocks = conv(source, filters, *map(Reshape((-1,)), spread))
+    batch, _, *places = blocks.shape
+    order = (0, 1, 2 + rank, *_interleaved(range(3 + rank, 3 + 2 * rank), range(2, 2 + rank)))
+    result = Transpose(order)(Reshape((batch, *columns, *places))(blocks))
+    result = Reshape((batch, groups * outputs, *map(mul, places, strides)))(result)
+    for number, axis in enumerate(window, 2):
+        result = Take(number, axis.before, axis.outputs)(result)
+    return result
+
+
+def _interleaved(first: Sequence[int], second: Sequence[int]) -> list[int]:
+    return [item for pair in zip(first, second, strict=True) for item in pair]
 
 
 def _lower_tiling(site: Site, source: View, weights: View, result: Result, window: Window) -> None:

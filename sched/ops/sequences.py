@@ -19,6 +19,8 @@ from clsched.ops.staged import Collection, Held, Runner, Staged, as_array
 from clsched.ops.views import Concat, cut, picked, stacked
 from clsched.tensor import INT64, Array, normal_axis
 
+MAX_PIECES = 100_000
+
 
 class _Bookkeeping(Staged):
     """Works alike on traced values and on arrays, since it never looks inside an element."""
@@ -143,6 +145,8 @@ def _parts(extent: Extent, lengths: Sequence[Extent], inputs: Sequence[Any]) -> 
     if lengths[0] < 1:
         raise ShapeError(f"pieces cannot have the length {lengths[0]}")
     whole, rest = extent // lengths[0], extent % lengths[0]
+    if whole > MAX_PIECES:
+        raise ShapeError(f"{whole} pieces are too many; the limit is {MAX_PIECES}")
     if isinstance(whole, Sym) and whole > 64:
         raise Undecided  # It would take a large plan for each count.
     return (lengths[0],) * int(whole) + ((rest,) if rest != 0 else ())

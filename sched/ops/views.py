@@ -220,7 +220,9 @@ class Slice(Op):
             count = ceil_div(start - end if back else end - start, abs(step))
             if extent == 0 or count <= 0:
                 start, count = 0, 0
-            value = Take(axis, start, count, 1 if same(count, 1) else step)(value)
+            if same(count, 1) or (abs(step) > 1 and count <= 1):
+                step = 1  # It is never taken, and may be too long for a stride.
+            value = Take(axis, start, count, step)(value)
         return [value]
 
 
