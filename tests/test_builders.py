@@ -35,12 +35,16 @@ def answers(monkeypatch):
     return seen
 
 
+def new_kernels(scale):
+    return lambda g, x: [(x * (scale + n)).map("tanh") for n in range(3)]
+
+
 def test_a_program_from_another_process_runs(rng, answers):
-    check(lambda g, x: (x * 1.0625).softmax().sum(0) - 0.1875, normal(rng, 7, 37), queues=1)
+    check(new_kernels(1.0625), normal(rng, 7, 37), queues=1)
     assert answers and all(answers)
 
 
 def test_what_a_builder_fails_at_is_built_here(rng, answers, monkeypatch):
     monkeypatch.setattr(builders.pickle, "dump", lambda request, pipe: pipe.write(b"damaged\n" * 9))
-    check(lambda g, x: (x * 1.3125).softmax().sum(0) - 0.4375, normal(rng, 7, 39), queues=1)
+    check(new_kernels(1.3125), normal(rng, 7, 39), queues=1)
     assert answers and not any(answers)
