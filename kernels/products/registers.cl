@@ -12,12 +12,13 @@
 {% endmacro %}
 
 {# Adds `length` cells of run0, run1... times the weights at panel0, panel1..., which it advances.
-   With a `pace`, it also prefetches from `ahead` on, that many bytes for each cell. #}
-{% macro add_products(length, stride=1, pace=none) %}
+   With a `pace`, it also prefetches from `ahead` on, that many bytes for each cell.
+   A `resumed` sum goes on from the variable k, up to the variable that `length` names. #}
+{% macro add_products(length, stride=1, pace=none, resumed=false) %}
 {% set step = 1 if stride is integer and stride == 1 else code.number(stride, "stride") %}
 // Unrolled, a large block's loads are scheduled so early that its sums leave the registers.
 #pragma unroll {{ 2 if block.rows * block.panels * block.vectors <= 8 and length is integer and length % 2 == 0 else 1 }}
-for (long k = 0; k < {{ code.number(length, "length") }}; ++k) {
+for ({{ "" if resumed else "long k = 0" }}; k < {{ length if resumed else code.number(length, "length") }}; ++k) {
 {% if pace %}
 {% for at in range(0, pace if pace is integer else 1, 64) %}
     __builtin_prefetch(ahead + {{ at }}, 0, 2);

@@ -25,22 +25,28 @@ for (int first = top; first < bottom; first += {{ block.rows }}) {
         const global {{ vector }}* panel{{ p }} = (const global {{ vector }}*)({{ weights.pointer }}
             + {{ weights.offset("batch", "min(block + %d, right - 1) / %d" % (p * block.panel, block.panel), 0, 0) }});
 {% endfor %}
-{% if streams %}
-        // What the epilogue touches arrives from memory while the block is summed.
-{% for r in range(block.rows) %}
-{% for access in streams %}
-{% for column in range(0, block.columns, 16) %}
-        __builtin_prefetch({{ access.pointer }} + {{ access.offset("batch", "row%d" % r, "block + %d" % column) }}, 0, 3);
-{% endfor %}
-{% endfor %}
-{% endfor %}
-{% endif %}
         {{ clear_sums() }}
 {% call each_tap() %}
 {% for r in range(block.rows) %}
         const global float* run{{ r }} = {% if zeros %}!{{ inside(r) }} ? {{ zeros.pointer }} : {% endif %}{{ source.pointer }} + (corner{{ r }} + shift);
 {% endfor %}
+{% if streams %}
+        // What the epilogue touches arrives from memory while the block is summed. It is asked for
+        // row by row, since a core stalls when too many lines are on their way.
+{% set length = code.number(problem.channels, "length") %}
+#pragma unroll 1
+        for (long r = 0, k = 0; r < {{ block.rows }}; ++r) {
+{% for access in streams %}
+{% for column in range(0, block.columns, 16) %}
+            __builtin_prefetch({{ access.pointer }} + {{ access.offset("batch", "first + r", "(long)block + %d" % column) }}, 0, 3);
+{% endfor %}
+{% endfor %}
+            const long stop = min(k + {{ code.number((problem.channels + block.rows - 1) // block.rows) }}, (long){{ length }});
+            {{ add_products("stop", source.view.strides[-1], pace, resumed=true) }}
+        }
+{% else %}
         {{ add_products(problem.channels, source.view.strides[-1], pace) }}
+{% endif %}
 {% endcall %}
 
 {% if unrolled %}

@@ -28,6 +28,8 @@ _SHORT_SUM, _SHORT_EPILOGUE = 192, 6
 """Up to these lengths, an epilogue for each register repays the time to compile it."""
 _TILE_FLOPS = 1 << 18
 """Less work than this does not pay for handing a tile to a core."""
+_LONGEST_TILE_FLOPS = 1 << 24
+"""At the end of a launch, cores wait for the last tile."""
 
 
 @frozen
@@ -79,7 +81,9 @@ class Vectors:
         streams = [
             access
             for access in (out.target, *out.operands.values())
-            if access.contiguous(self.width) and worth_prefetching(access.view, site.device)
+            if not problem.window
+            and access.contiguous(self.width)
+            and worth_prefetching(access.view, site.device)
         ]
         line = product(problem.result.view.shape[problem.batch_rank + 2 : problem.source.rank - 1])
         launch = code.launch(
@@ -123,6 +127,7 @@ class Vectors:
         across = _blocks(problem.columns, self.columns)
         fitting = max(1, device.cache_bytes // 4 // (4 * depth * self.columns))
         wanted = min(16 * device.compute_units, typical(problem.flops) // _TILE_FLOPS)
+        wanted = max(wanted, typical(problem.flops) // _LONGEST_TILE_FLOPS)
         tiles = [1, -(-across // fitting)]
         enough = -(-2 * _TILE_FLOPS // (2 * self.rows * across * self.columns * max(depth, 1)))
         if tiles[1] == 1 and down >= enough * wanted:  # Short tiles let a reader follow closely.
