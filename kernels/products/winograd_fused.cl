@@ -32,7 +32,7 @@ int coming[{{ tile_patches }}], going[{{ tile_patches }}];
 for (int n = 0; n < {{ tile_patches }}; ++n) {
     {
         {{ locate_patch("min(base + %d + n, %s - 1)" % (tile_patches, code.number(patches.count))) }}
-        coming[n] = {{ source.offset(0, "sample", "y - %s" % code.number(problem.window[0].before), "x", 0) }};
+        coming[n] = {{ source.offset(0, "sample", "y - %s" % code.number(problem.window[0].before), "x - %s" % code.number(problem.window[1].before), 0) }};
     }
     {{ locate_patch("base + min(n, count - 1)") }}
     going[n] = {{ out.target.offset(0, "sample", "y", "x", 0) }};
@@ -43,6 +43,29 @@ for (int n = 0; n < {{ tile_patches }}; ++n) {
 for (int panel = 0; panel < {{ problem.columns }}; panel += {{ block.columns }}) {
 #pragma unroll 1
     for (int point = 0; point < {{ patches.points }}; ++point) {
+{% if prefetch %}
+{% set wide, lines, panels = patches.outputs[1], -(-block.columns // 16), -(-problem.columns // block.columns) %}
+{# Only a narrow result leaves room for them in the first cache. #}
+{% set level = 3 if problem.columns <= 32 else 2 %}
+{% set result_lines = patches.outputs[0] * wide * lines %}
+{% set shares = range(-(-result_lines // patches.points)) %}
+        // Each point asks for its own cell of a patch, and for its share of the results.
+        const global {{ source.stored_type }}* const cell = {{ source.pointer }}
+            + {{ source.offset(0, 0, "(uint)point / %d" % patches.filters[1].points, "(uint)point %% %d" % patches.filters[1].points, "panel / %d * 16" % block.columns) }};
+{% for n in shares %}
+        const uint line{{ n }} = (uint)(point * {{ shares | length }} + {{ n }}) * {{ result_lines }} / {{ patches.points * shares | length }};
+        const global {{ out.target.stored_type }}* const result{{ n }} = {{ out.target.pointer }}
+            + {{ out.target.offset(0, 0, "line%d / %d" % (n, wide * lines), "line%d / %d %% %d" % (n, lines, wide), "panel + line%d %% %d * 16" % (n, lines)) }};
+{% endfor %}
+{% macro ask(patch) %}
+{% for n in shares %}
+__builtin_prefetch(result{{ n }} + going[{{ patch }}], 0, {{ level }});
+{% endfor %}
+{% for channel in range(0, problem.channels, 16 * panels) %}
+__builtin_prefetch(cell + coming[{{ patch }}] + {{ channel }}, 0, {{ level }});
+{% endfor %}
+{% endmacro %}
+{% endif %}
 {% if pace %}
         // The next weights arrive from a farther cache while these are used.
         const bool wraps = point == {{ patches.points - 1 }};
@@ -56,24 +79,24 @@ for (int panel = 0; panel < {{ problem.columns }}; panel += {{ block.columns }})
 {% for r in range(block.rows) %}
             const {{ space }} float* run{{ r }} = cells + point * {{ cell_pitch }} + (first + {{ r }}) * {{ problem.channels }};
 {% endfor %}
-{% if prefetch %}
-{% set tall, wide = patches.outputs %}
-            const int i = (uint)point / {{ wide }}, j = (uint)point % {{ wide }};
-            if (i < {{ tall }})
-#pragma unroll
-                for (int r = 0; r < {{ block.rows }}; ++r)
-#pragma unroll
-                    for (int column = 0; column < {{ block.columns }}; column += 16)
-                        __builtin_prefetch({{ out.target.pointer }} + going[first + r] + {{ out.target.offset(0, 0, "i", "j", "panel + column") }}, 0, 2);
-            if (i < {{ patches.filters[0].points }})
-#pragma unroll 1
-                for (int channel = panel / {{ block.columns }} * 16; channel < {{ problem.channels }}; channel += {{ -(-problem.columns // block.columns) * 16 }})
-#pragma unroll
-                    for (int r = 0; r < {{ block.rows }}; ++r)
-                        __builtin_prefetch({{ source.pointer }} + coming[first + r] + {{ source.offset(0, 0, "i", "j", "channel") }}, 0, 2);
-{% endif %}
             {{ clear_sums() }}
+{% if prefetch %}
+{% if problem.channels >= 8 * block.rows %}
+            // Row by row, since a core stalls when too many lines are on their way.
+#pragma unroll 1
+            for (long r = 0, k = 0; r < {{ block.rows }}; ++r) {
+                {{ ask("first + r") }}
+                const long stop = min(k + {{ -(-problem.channels // block.rows) }}, (long){{ problem.channels }});
+                {{ add_products("stop", pace=pace, resumed=true) }}
+            }
+{% else %}
+#pragma unroll
+            for (long r = 0; r < {{ block.rows }}; ++r) { {{ ask("first + r") }} }
             {{ add_products(problem.channels, pace=pace) }}
+{% endif %}
+{% else %}
+            {{ add_products(problem.channels, pace=pace) }}
+{% endif %}
             {{ space }} {{ vector }}* made = sums + point * {{ sum_pitch // width }} + first * {{ line }};
             {{ spill_sums("made[%%d * %d + %%d]" % line) }}
         }

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from attrs import frozen
 
-from clsched.codegen import worth_prefetching
 from clsched.extent import ceil_div
 from clsched.ops.products.problem import Product
 from clsched.ops.products.vectors import Vectors
@@ -52,7 +51,7 @@ class FusedWinograd:
             block=self.block,
             width=self.block.width,
             tile_patches=tile_patches,
-            prefetch=worth_prefetching(problem.source, site.device),
+            prefetch=device.prefetch,
             cell_pitch=cell_pitch,
             sum_pitch=sum_pitch,
             source=problem.read_source(code),
