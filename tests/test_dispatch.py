@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import anyio
 import numpy as np
 import pytest
+from onnx.helper import make_node
 from traffic import (
     PATIENCE,
     assert_adds_one,
@@ -25,7 +26,7 @@ import clsched
 from clsched.dispatch import Dispatcher, dispatcher
 from clsched.ops.custom import HostStep, Kernel
 from clsched.queues import Replay
-from support import GPU, assert_close, engine_for, normal
+from support import GPU, assert_close, engine_for, normal, onnx_model
 
 pytestmark = pytest.mark.anyio
 
@@ -244,6 +245,31 @@ async def test_an_engine_says_when_it_is_not_open_and_can_be_opened_again():
         for use in (engine.stats, lambda: engine.stream([])):
             with pytest.raises(clsched.EngineClosed, match="was closed"):
                 use()
+
+
+async def test_opening_can_be_cancelled_and_tried_again():
+    engine = engine_for(plus_one())
+    with anyio.move_on_after(0) as scope:
+        await engine.__aenter__()
+    assert scope.cancelled_caught
+    async with engine:
+        await assert_adds_one(engine)
+
+
+async def test_requests_whose_shapes_depend_on_data_run_together_and_can_be_cancelled():
+    nodes = [make_node("NonZero", ["x"], ["at"]), make_node("Neg", ["at"], ["y"])]
+    requests = [{"x": np.float32(np.arange(8) >= number % 4 + 1)} for number in range(24)]
+    async with engine_for(onnx_model(nodes, requests[0])) as engine:
+        async with calling() as calls:
+            for number, inputs in enumerate(requests):
+                await calls.start(engine, inputs, keep_on_device=number % 3 == 1)
+            for scope in calls.scopes[::3]:
+                scope.cancel()
+        assert "depend on its data" in (await engine.explain(requests[0])).batching
+    for number, (inputs, outputs) in enumerate(zip(requests, calls.endings, strict=True)):
+        if number % 3:
+            y = outputs["y"].get() if number % 3 == 1 else outputs["y"]
+            assert_close(y, -np.array(inputs["x"].nonzero()))
 
 
 async def test_the_loop_goes_on_while_a_model_is_loaded_compiled_and_built(monkeypatch):
