@@ -9,7 +9,7 @@ BIN := $(VENV)/bin
 PIP := PYTHONWARNINGS="ignore:Editable installation" $(BIN)/python -m pip install --quiet --disable-pip-version-check
 DEVICE_WORKS := $(BIN)/python -c "from clsched.device import open_device; print('Device:', open_device().name)"
 
-.PHONY: help demo test lint oclgrind package soak models check-models check-families peers bench bench-branches bench-overlap bench-serving bench-http device clean
+.PHONY: help demo test lint oclgrind package soak models check-models check-families peers bench bench-branches bench-overlap bench-serving bench-stalls bench-http device clean
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "%-16s%s\n", $$1, $$2 }' Makefile
@@ -61,6 +61,9 @@ bench-serving: $(VENV)/.export device ## Time many clients, streams, priority an
 
 bench-http: $(VENV)/.export $(VENV)/.serve device ## Time the server beside FastAPI with ONNX Runtime
 	$(BIN)/python -m benchmarks.http_serving $(ARGS)
+
+bench-stalls: $(VENV)/.base device ## Time the event loop's longest pause; ARGS names an ONNX file
+	$(BIN)/python -m benchmarks.stalls $(ARGS)
 
 device: $(VENV)/.base
 	@$(DEVICE_WORKS) 2>/dev/null || { \
