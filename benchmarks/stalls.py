@@ -5,7 +5,9 @@ The process imports nothing beforehand and has an empty cache, as at a service's
 
 import argparse
 import asyncio
+import atexit
 import os
+import shutil
 import tempfile
 import time
 
@@ -56,5 +58,7 @@ def _extent(spec: "clsched.TensorSpec", declared: int | str | None) -> int:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser("python -m benchmarks.stalls", description=__doc__)
     parser.add_argument("model", help="an ONNX file")
-    with tempfile.TemporaryDirectory() as os.environ["CLSCHED_CACHE"]:
-        asyncio.run(main(parser.parse_args().model))
+    # It is removed at exit, after any build that is still running in the background.
+    os.environ["CLSCHED_CACHE"] = tempfile.mkdtemp()
+    atexit.register(shutil.rmtree, os.environ["CLSCHED_CACHE"])
+    asyncio.run(main(parser.parse_args().model))
