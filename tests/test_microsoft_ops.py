@@ -45,6 +45,54 @@ def test_quantised_products(rng):
     check_cases(cases, inputs)
 
 
+def test_statically_quantised_operators(rng):
+    inputs = {
+        "x": rng.integers(0, 256, (2, 3, 5, 4), np.uint8),
+        "m": rng.integers(0, 256, (3, 20), np.uint8),
+        "c": rng.random((2, 3, 5, 4)) < 0.5,
+    }
+    x, y = ["x", np.float32(0.0317), np.uint8(120)], [np.float32(0.0213), np.uint8(90)]
+    other, unit = ["x", np.float32(0.011), np.uint8(7)], [np.float32(1 / 256), np.uint8(0)]
+    weights = [
+        rng.integers(-60, 60, (6, 20), np.int8),
+        abs(normal(rng, 6)) / 300,
+        np.zeros(6, "i1"),
+    ]
+    product = ["m", *x[1:], *weights, rng.integers(-999, 999, 6, np.int32)]
+    cases = fused(
+        ("QGemm", product, {"transB": 1, "alpha": 0.5}),
+        ("QGemm", [*product, *y], {"transB": 1}),
+        ("QLinearAdd", [*x, *other, *y], {}),
+        ("QLinearMul", [*x, *other, *y], {}),
+        ("QLinearSigmoid", [*x, *unit], {}),
+        ("QLinearLeakyRelu", [*x, *y], {"alpha": 0.2}),
+        ("QLinearSoftmax", [*x, *unit], {"axis": 2, "opset": 13}),
+        ("QLinearSoftmax", [*x, *unit], {"axis": 2, "opset": 11}),
+        ("QLinearWhere", ["c", *x, *other, *y], {}),
+        ("QLinearConcat", [*y, *x, *other], {"axis": 1}),
+        ("QLinearAveragePool", [*x, *y], {"kernel_shape": [3, 2], "pads": [1, 0, 1, 1]}),
+        ("QLinearGlobalAveragePool", [*x, *y], {"channels_last": 1}),
+    )
+    model = together(cases, inputs)
+    for number, output in enumerate(model.graph.output):
+        output.type.tensor_type.elem_type = TensorProto.UINT8 if number else TensorProto.FLOAT
+    check_onnx(model, inputs)
+
+
+@pytest.mark.parametrize("per_channel", [False, True])
+def test_a_dynamically_quantised_lstm(rng, tmp_path, per_channel):
+    from onnxruntime.quantization import quantize_dynamic
+
+    inputs = {"x": normal(rng, 5, 2, 7)}
+    weights = {"w": normal(rng, 2, 24, 7) / 3, "r": normal(rng, 2, 24, 6) / 3}
+    node = make_node("LSTM", ["x", *weights], ["y"], hidden_size=6, direction="bidirectional")
+    path = tmp_path / "quantised.onnx"
+    model = onnx_model(node, inputs, constants=weights)
+    quantize_dynamic(model, path, per_channel=per_channel, reduce_range=True)
+    assert b"DynamicQuantizeLSTM" in path.read_bytes()
+    check_onnx(path, inputs, tolerance=2e-2)
+
+
 @pytest.mark.parametrize("mask, causal", [("lengths", 0), ("mask", 0), ("", 1)])
 def test_an_encoder_layer(rng, mask, causal):
     inputs = {
