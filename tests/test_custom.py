@@ -47,8 +47,8 @@ def positions(x):
     return np.arange(x.size, dtype=x.dtype).reshape(x.shape)
 
 
-@pytest.mark.oclgrind
 def test_a_kernel_with_local_memory_a_constant_and_two_outputs(rng):
+    """Not for Oclgrind, which gives no local memory to a kernel that another kernel calls."""
     source = """
     kernel void best(global const float* x, global const float* weights,
                      global float* score, global long* place, int columns) {
