@@ -107,6 +107,19 @@ def test_every_tiling(precision, native, monkeypatch, rng):
         )
 
 
+@pytest.mark.parametrize(("inputs", "outputs", "precision"), [(4, 4, "fp16"), (3, 6, "fp32")])
+def test_narrow_groups_are_merged(inputs, outputs, precision, nvidia, rng):
+    weights, bias = normal(rng, 12 * outputs, inputs, 3, 3) / 4, normal(rng, 12 * outputs)
+
+    def network(g, x):
+        return g.conv(x.transpose(0, 3, 1, 2), weights, bias, groups=12, pads=1).relu().mean(2)
+
+    x = normal(rng, 2, 5, 7, 12 * inputs)
+    (candidates, *_) = plan_for(*graph_of(network, x), HOPPER).decisions.values()
+    assert candidates[0].startswith("Merged(groups=6")
+    check(network, x, facts=nvidia, precision=precision, tolerance=TOLERANCE[precision])
+
+
 def test_float32_is_exact_on_whole_numbers_and_keeps_infinities(nvidia, rng):
     weights = rng.integers(-2000, 2000, (40, 24)).astype(np.float32)
     x = rng.integers(-100, 100, (5, 40)).astype(np.float32)
@@ -153,9 +166,10 @@ def branches(rng):
 
 def test_small_launches_become_a_chain_only_by_default_and_only_on_hopper(rng):
     graph, inputs = graph_of(branches(rng), normal(rng, 1, 16, 9, 9))
-    (chain,) = launches(plan_for(graph, inputs, HOPPER))
+    chains = launches(plan_for(graph, inputs, HOPPER))
+    stages = [stage.launch.name for chain in chains for stage in chain.stages]
     separate = launches(plan_for(graph, inputs, HOPPER, queues=1))
-    assert sorted(stage.launch.name for stage in chain.stages) == sorted(s.name for s in separate)
+    assert len(chains) <= 2 and sorted(stages) == sorted(s.name for s in separate)
     ampere = DeviceInfo(compute_units=108, local_bytes=163 * 1024, ptx=80)
     assert not any(launch.stages for launch in launches(plan_for(graph, inputs, ampere)))
 

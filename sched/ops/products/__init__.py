@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 from clsched.ctype import computed_dtype
 from clsched.kernel import DeviceInfo
-from clsched.ops.products import cpu, depthwise, dots, gpu, grouped, tensor_cores
+from clsched.ops.products import cpu, depthwise, dots, gpu, grouped, merged, tensor_cores
 from clsched.ops.products.direct import Direct
 from clsched.ops.products.problem import Product, Variant
 from clsched.site import Site
@@ -23,6 +23,7 @@ _FAMILIES: Sequence[Callable[[Product, DeviceInfo], Sequence[Variant]]] = (
     depthwise.variants,
     grouped.variants,
     cpu.variants,
+    merged.variants,
     _on_gpu,
 )
 """Each lists its candidates, best guess first. The first family that has any gets the product."""
