@@ -16,7 +16,9 @@ CPU = {"kind": "cpu", "ptx": 0}
 GPU = {"kind": "gpu", "ptx": 0, "vector_width": 4, "max_threads": 256, "local_bytes": 32768}
 SMALL_GPU = {**GPU, "max_threads": 64, "local_bytes": 16384, "fp64": False}
 """Values for `facts`, with which any device runs the kernels of another kind."""
-EACH_KIND = pytest.mark.parametrize("facts", [CPU, GPU, SMALL_GPU], ids=["cpu", "gpu", "small"])
+EACH_KIND = pytest.mark.parametrize(
+    "facts", [None, CPU, GPU, SMALL_GPU], ids=["own", "cpu", "gpu", "small"]
+)
 
 DEVICES = {
     "gpu": DeviceInfo(),
