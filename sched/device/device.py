@@ -47,7 +47,7 @@ class Device:
         self._mapping_queue = self.new_queue()
         self._parts: dict[object, Any] = {}
         self._lock = threading.RLock()
-        self._probe_program = self.programs.from_source(_PROBE)
+        self._probe_program = self.programs.stored(_PROBE)
         self.probe()
 
     def __repr__(self) -> str:

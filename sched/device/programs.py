@@ -130,6 +130,16 @@ class Programs:
             program = self.from_binary(finished)
         return program, binary
 
+    def stored(self, source: str) -> Program:
+        """From the cache if it is there: merely waking Intel's compiler takes 120 MB."""
+        key = hashlib.sha256(source.encode()).digest()
+        if program := self._load(DeviceInfo(), key):
+            return program
+        program = self.from_source(source)
+        if self._stores:
+            self._cache.write(key.hex(), program.binary())
+        return program
+
     def from_source(self, source: str) -> Program:
         texts = (c_char_p * 1)(source.encode())
         context = api.handle(self._context)
