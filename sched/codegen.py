@@ -21,7 +21,6 @@ from clsched.tensor import FLOAT16, FLOAT32, FLOAT64, DType, Kind, Storage, View
 
 Coordinate = str | int
 _MAP_RUN = 128
-_LANES = "0123456789abcdef"
 _LOAD_TEXEL = "#define load_texel(image, at) read_imagef(image, (int)((uint)(at) / 4))"
 
 
@@ -280,7 +279,7 @@ class Access:
             address = f"{self.pointer} + ({self.offset(*coordinates)})"
             return ctype.store(self.view.dtype, address, value, width, self.aligned(width))
         return " ".join(
-            self.store(f"{value}.s{_LANES[n]}", *_lane(coordinates, n)) for n in range(width)
+            self.store(f"{value}.s{ctype.LANES[n]}", *_lane(coordinates, n)) for n in range(width)
         )
 
     def _vector(self, lanes: Sequence[str], width: int) -> str:
@@ -320,7 +319,7 @@ class Formula:
                 lanes = [term.snippet.format(*arguments, T=kind)]
             else:
                 scalar = ctype.value_type(term.dtype)
-                each = ([f"{a}.s{n}" for a in arguments] for n in _LANES[:width])
+                each = ([f"{a}.s{n}" for a in arguments] for n in ctype.LANES[:width])
                 lanes = [f"({scalar})({term.snippet.format(*lane, T=scalar)})" for lane in each]
             lines.append(f"const {kind} {last} = ({kind})({', '.join(lanes)});")
         return "\n".join(lines), last

@@ -4,7 +4,7 @@
 const int batch = {{ place[0] }}, top = {{ place[1] }} * {{ tile_rows }}, left = {{ place[2] }} * {{ tile_columns }};
 const int bottom = min(top + {{ tile_rows }}, {{ code.number(problem.rows) }});
 const int right = min(left + {{ tile_columns }}, {{ code.number(problem.columns) }});
-{% if pace and not by_rows %}
+{% if pace %}
 // The next tile's weights follow this one's, and arrive from memory while it is computed.
 const global char* ahead = (const global char*)({{ weights.pointer }}
     + {{ weights.offset("batch", "(right + %d) / %d" % (block.panel - 1, block.panel), 0, 0) }});
@@ -16,9 +16,9 @@ for (int first = top; first < bottom; first += {{ block.rows }}) {
     const int row{{ r }} = min(first + {{ r }}, bottom - 1);
     {{ locate(r, "row%d" % r) }}
 {% endfor %}
-{% if pace and by_rows %}
-    // The rows after next arrive from memory while these are computed.
-    const global char* ahead = (const global char*)({{ source.pointer }} + corner0 + {{ 2 * block.rows }} * {{ code.number(problem.channels) }});
+{% if pace %}
+    // Or else it is the rows after next.
+    if ({{ by_rows }}) ahead = (const global char*)({{ source.pointer }} + corner0 + {{ 2 * block.rows }} * {{ code.number(problem.channels) }});
 {% endif %}
     for (int block = left; block < right; block += {{ block.columns }}) {
 {% for p in range(block.panels) %}

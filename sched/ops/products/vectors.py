@@ -14,7 +14,7 @@ from clsched.ops.products.bordered import without_padding
 from clsched.ops.products.problem import Product
 from clsched.ops.weights import WeightLayout
 from clsched.site import Site
-from clsched.tensor import FLOAT32
+from clsched.tensor import FLOAT32, Kind
 
 _MOST_ROWS = 8
 """Each row takes a general register for its pointer."""
@@ -24,8 +24,10 @@ _SHORT_RUN = 8
 """With fewer channels, finding each tap's pixels costs more than a padded copy of the source."""
 _GENERAL_WORK = 4096
 """Weights for each row, from which on dividing by arguments costs nothing that shows."""
-_SHORT_SUM, _SHORT_EPILOGUE = 192, 6
-"""Up to these lengths, an epilogue for each register repays the time to compile it."""
+_LONG_SUM = 64
+"""From this length on, a sum hides the prefetches for its epilogue."""
+_SHORT_EPILOGUE = 6
+"""Up to this length, an epilogue for each register repays the time to compile it."""
 _TILE_FLOPS = 1 << 18
 """Less work than this does not pay for handing a tile to a core."""
 _LONGEST_TILE_FLOPS = 1 << 24
@@ -72,19 +74,20 @@ class Vectors:
             for step, count in zip(steps, (problem.batches, *grid), strict=True)
         ]
         out, ragged = problem.write_result(code), not multiple_of(problem.columns, self.width)
-        pace = None
-        if by_rows and not problem.window and problem.source.is_dense():
-            if worth_prefetching(problem.source, site.device):
-                pace = code.argument(-(-4 * self.rows * self.columns // columns))
-        elif not by_rows and site.device.prefetch and self.panels == 1:
-            pace = code.argument(-(-4 * self.panel // _blocks(problem.rows, self.rows)))
+        pace = self._pace(problem, columns, by_rows)
+        long_sum = not problem.window and typical(depth) >= _LONG_SUM and self.vectors > 1
         streams = [
             access
             for access in (out.target, *out.operands.values())
-            if not problem.window
+            if site.device.prefetch
+            and not problem.window
             and access.contiguous(self.width)
-            and worth_prefetching(access.view, site.device)
+            and access.view.storage.kind is not Kind.WEIGHT
+            and (long_sum or worth_prefetching(access.view, site.device))
         ]
+        # A narrow block has no loads to spare. Wide ones all prefetch, and so share a program.
+        wanted = self.vectors > 1 or not by_rows or worth_prefetching(problem.source, site.device)
+        prefetches = site.device.prefetch and wanted and self.panels == 1
         line = product(problem.result.view.shape[problem.batch_rank + 2 : problem.source.rank - 1])
         launch = code.launch(
             "products/vectors",
@@ -93,8 +96,8 @@ class Vectors:
             flops=flops,
             bands=problem.bands(line, rows) if same(grid[1], 1) else None,
             block=self,
-            pace=pace,
-            by_rows=by_rows,
+            pace=prefetches and code.argument(pace),
+            by_rows=code.argument(int(by_rows)),
             problem=problem,
             place=place,
             tile_rows=code.argument(rows),
@@ -102,7 +105,6 @@ class Vectors:
             ragged=ragged,
             unrolled=not ragged
             and out.target.contiguous(self.width)
-            and typical(depth) <= _SHORT_SUM
             and len(problem.result.assignments) <= _SHORT_EPILOGUE,
             streams=streams,
             whole_blocks=multiple_of(problem.columns, self.columns),
@@ -119,6 +121,14 @@ class Vectors:
         sums, loads = self.rows * weights, self.rows + weights
         each = (max(sums, loads, 9) + (self.rows + 3 * weights) / 8) / 2
         return _blocks(rows, self.rows) * _blocks(columns, self.columns) * each
+
+    def _pace(self, problem: Product, tile_columns: int, by_rows: bool) -> Extent:
+        """The bytes to prefetch for each term: of the next rows, or of the next tile's weights."""
+        if not by_rows:
+            return -(-4 * self.panel // _blocks(problem.rows, self.rows))
+        if problem.window or not problem.source.is_dense():
+            return 0
+        return -(-4 * self.rows * self.columns // tile_columns)
 
     def _tile(self, problem: Product, device: DeviceInfo) -> tuple[int, int]:
         """A tile's rows and columns. Its weights stay in the core's cache while its rows pass."""
