@@ -6,7 +6,6 @@ inputs of two different shapes, which check_transformers.py runs.
 
 from __future__ import annotations
 
-import argparse
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -228,22 +227,16 @@ def export(spec: Spec, path: Path, *, dynamo: bool) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("out_dir", type=Path)
-    parser.add_argument("names", nargs="*", help=f"default: all of {', '.join(MODELS)}")
-    args = parser.parse_args()
-    if unknown := set(args.names) - set(MODELS):
-        parser.error(f"unknown models: {', '.join(sorted(unknown))}")
-    args.out_dir.mkdir(parents=True, exist_ok=True)
-    for name in args.names or MODELS:
+    folder, names = export_models.chosen(MODELS, __doc__)
+    for name in names:
         torch.manual_seed(0)
         spec = MODELS[name]()
         if not spec.alive:
             enliven(spec.model)
         for number, sample in enumerate(spec.samples):
-            np.savez(args.out_dir / f"{name}.{number}.npz", **sample)
+            np.savez(folder / f"{name}.{number}.npz", **sample)
         for exporter in ("dynamo", "script"):
-            path = args.out_dir / f"{name}.{exporter}.onnx"
+            path = folder / f"{name}.{exporter}.onnx"
             try:
                 export(spec, path, dynamo=exporter == "dynamo")
                 print(f"{path}: {path.stat().st_size / 1e6:.1f} MB", flush=True)

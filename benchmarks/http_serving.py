@@ -12,7 +12,6 @@ import statistics
 import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -21,6 +20,7 @@ import uvloop
 import clsched
 from benchmarks import samples
 from benchmarks.http_load import Exchange, load
+from benchmarks.peers.own import request_times
 
 _OWN = "clsched serve"
 
@@ -53,7 +53,7 @@ async def compare(sample: samples.Sample, options: argparse.Namespace) -> None:
             direct, alone, crowded = [], {name: [] for name in ports}, {name: [] for name in ports}
             for _ in range(options.turns):
                 await asyncio.sleep(0.1)
-                direct += await _direct(engine, inputs, options.seconds / 4)
+                direct += await request_times(engine, inputs, options.seconds / 4)
                 for name, port in ports.items():
                     await asyncio.sleep(0.1)  # ONNX Runtime's threads spin for a while.
                     alone[name] += load(port, exchanges[:1], options.seconds / 4)[1]
@@ -87,14 +87,6 @@ def _exchanges(sample: samples.Sample, count: int) -> list[Exchange]:
         }
         exchanges.append(Exchange.of(sample.model.stem, inputs, session.run(None, inputs)))
     return exchanges
-
-
-async def _direct(engine: clsched.Engine, inputs: samples.Arrays, seconds: float) -> list[float]:
-    latencies, end = [], time.perf_counter() + seconds
-    while (start := time.perf_counter()) < end:
-        await engine.run(inputs)
-        latencies.append(time.perf_counter() - start)
-    return latencies
 
 
 @contextlib.contextmanager

@@ -34,6 +34,7 @@ class Code:
         self._parameters: list[str] = []
         self._arguments: list[Storage | Extent] = []
         self._numbers: dict[object, str] = {}
+        self._buffers: dict[Storage, str] = {}
         self._preamble: list[str] = []
         self._reads: list[View] = []
         self._writes: list[View] = []
@@ -89,9 +90,13 @@ class Code:
         self._preamble.append(_LOAD_TEXEL)
         return self._parameter("read_only image1d_buffer_t", "image", storage)
 
-    def buffer(self, storage: Storage) -> str:
-        """A bare pointer to pass on to other launches' bodies, which declare its use."""
-        return self._parameter("global uchar*", "b", storage)
+    def passed_on(self, argument: Storage | Extent) -> str:
+        """An argument for another launch's body. A storage is a bare pointer, of undeclared use."""
+        if not isinstance(argument, Storage):
+            return self.number(argument)
+        if argument not in self._buffers:
+            self._buffers[argument] = self._parameter("global uchar*", "b", argument)
+        return self._buffers[argument]
 
     def write(self, view: View, *groups: Iterable[int]) -> Access:
         self._writes.append(view)

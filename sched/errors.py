@@ -1,7 +1,9 @@
 """The errors that callers see."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+
+_NAMES_SHOWN = 12
 
 
 class Error(Exception):
@@ -41,3 +43,9 @@ def blame(label: str) -> Iterator[None]:
         raise type(error)(f"node {label!r}: {error}") from error
     except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
         raise ModelError(f"node {label!r} is malformed: {error}") from error
+
+
+def listed(names: Iterable[object]) -> str:
+    """For a message."""
+    texts = [repr(name) for name in names] or ["none"]
+    return ", ".join(texts[:_NAMES_SHOWN]) + (", ..." if len(texts) > _NAMES_SHOWN else "")

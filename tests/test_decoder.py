@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from onnx import parser
 
-from clsched.onnx import from_proto
+from clsched.onnx import load
 from support import (
     CPU,
     GPU,
@@ -75,7 +75,7 @@ def request(rng, length, past_k, past_v):
 @pytest.mark.parametrize("length", [1, 5])
 def test_only_the_cache_is_copied(rng, length):
     past = normal(rng, 2, 2, 9, 8)
-    plan = plan_for(from_proto(MODEL), request(rng, length, past, past))
+    plan = plan_for(load(MODEL.SerializeToString()), request(rng, length, past, past))
     assert [launch.family for launch in launches(plan)] == [*["map"] * 4, "attention_tiled"]
 
 

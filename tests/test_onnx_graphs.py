@@ -170,3 +170,17 @@ def test_names_stay_text(rng, text):
     assert text not in program_source(launches(plan), DeviceInfo())
     with pytest.raises(InputError, match=re.escape(repr(text + "g"))):
         run(model, inputs | {i: np.array([1, 2])})
+
+
+@pytest.mark.parametrize(
+    "node",
+    [
+        make_node("Clip", ["x"], ["y"], min=-1.5),
+        make_node("Pad", ["x"], ["y"], pads=[0, 1, 1, 0], value=7.0),
+        make_node("Slice", ["x"], ["y"], starts=[1], ends=[3], axes=[1]),
+        make_node("TopK", ["x"], ["y", "places"], k=2),
+    ],
+    ids=lambda node: node.op_type,
+)
+def test_attributes_that_later_became_inputs(node):
+    check_onnx(onnx_model(node, X, opset=9), X)

@@ -8,7 +8,7 @@ from onnx.parser import parse_node
 
 from clsched.compiler import traced_for
 from clsched.compiler.rewrite import live_calls
-from clsched.onnx import from_proto
+from clsched.onnx import load
 from clsched.ops import Attention, Elementwise
 from support import CPU, GPU, check_onnx, launches, normal, onnx_model, plan_for
 
@@ -38,7 +38,7 @@ class Spelled:
         outputs = [name for node in nodes for name in node.output if name in ("y", "z")]
         model = onnx_model(nodes, inputs, outputs, used, opset=17, varying=varying)
         self.outputs = check_onnx(model, inputs, **options)
-        graph = from_proto(model)
+        graph = load(model.SerializeToString())
         _, _, traced = traced_for(graph, [array.shape for array in inputs.values()])
         self.ops = [call.op for call in live_calls(traced)]
         self.names = {

@@ -6,7 +6,6 @@ import anyio
 import jinja2
 import numpy as np
 import pytest
-from support import check, graph_of, launches, normal, plan_for, reference, run
 
 import clsched
 from clsched import kernel
@@ -18,6 +17,7 @@ from clsched.ops.attending import tensor_cores as attention_kernels
 from clsched.ops.attention import Attention
 from clsched.ops.products import tensor_cores as product_kernels
 from clsched.ops.products.tensor_cores import TensorCores
+from support import check, graph_of, launches, normal, plan_for, reference, run
 
 TOLERANCE = {"fp32": 1.5e-6, "fp16": 3e-3}
 HOPPER = DeviceInfo(compute_units=132, max_threads=1024, local_bytes=227 * 1024, ptx=90)

@@ -127,8 +127,9 @@ class Replay:
     def choose_staging(self) -> float:
         """Returns a request's seconds when it is staged on one thread."""
         costs = {}
-        for self._stage in (self._stage_serially, self._stage_on_threads):
-            costs[self._stage] = statistics.median(timed(self.run, 0.08))
+        for stage in (self._stage_serially, self._stage_on_threads):
+            self._stage = stage
+            costs[stage] = statistics.median(timed(self.run, 0.08))
         self._stage = min(costs, key=costs.__getitem__)
         return costs[self._stage_serially]
 

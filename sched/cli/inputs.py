@@ -8,6 +8,7 @@ from clsched import TensorSpec
 from clsched.cli import text
 from clsched.cli.arrays import Array, Arrays, read
 from clsched.cli.options import Refusal
+from clsched.errors import listed
 
 
 def read_inputs(specs: Sequence[TensorSpec], arguments: Sequence[str]) -> Arrays:
@@ -44,7 +45,7 @@ def _split(argument: str, names: Collection[str]) -> tuple[str | None, Path]:
     if "=" in argument and not _path(argument).exists():
         raise Refusal(
             f"{argument} is no file, and the model has no input {argument.partition('=')[0]!r}. "
-            f"It takes {_listed(names)}"
+            f"It takes {listed(names)}"
         )
     return None, _path(argument)
 
@@ -64,15 +65,10 @@ def _assigned(
             return contents
         # numpy.savez calls an array that it is given no name for arr_0.
         if len(contents) != 1 or not (name or "arr_0" in contents):
-            wanted = f"not {name!r}" if name else f"but the model takes {_listed(names)}"
+            wanted = f"not {name!r}" if name else f"but the model takes {listed(names)}"
             advice = "" if name else f". Pick its arrays with NAME={path}"
-            raise Refusal(f"{path} holds {_listed(contents)}, {wanted}{advice}")
+            raise Refusal(f"{path} holds {listed(contents)}, {wanted}{advice}")
         (contents,) = contents.values()
     if not name and len(names) != 1:
-        raise Refusal(f"say which input {path} is, as NAME={path}. There are {_listed(names)}")
+        raise Refusal(f"say which input {path} is, as NAME={path}. There are {listed(names)}")
     return {name or names[0]: contents}
-
-
-def _listed(names: Collection[str]) -> str:
-    shown = [repr(name) for name in list(names)[:12]]
-    return ", ".join(shown + ["..."] * (len(names) > len(shown))) or "none"

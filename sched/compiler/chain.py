@@ -119,16 +119,6 @@ def _chain(
     device: DeviceInfo,
 ) -> Launch:
     code = Code(device)
-    pointers: dict[Storage, str] = {}
-
-    def spelled(argument: Storage | Extent) -> str:
-        if not isinstance(argument, Storage):
-            return code.number(argument)
-        leader = leaders.get(argument, argument)
-        if leader not in pointers:
-            pointers[leader] = code.buffer(leader)
-        return pointers[leader]
-
     links = []
     bodies: defaultdict[str, list[int]] = defaultdict(list)
     total: Extent = 0
@@ -136,7 +126,8 @@ def _chain(
         launch = stage.launch
         share = ceil_div(typical(launch.tiles), _RESIDENT * device.compute_units)
         tickets = ceil_div(launch.tiles, max(share, 1))
-        arguments = [spelled(argument) for argument in launch.arguments]
+        shared = (leaders.get(a, a) if isinstance(a, Storage) else a for a in launch.arguments)
+        arguments = list(map(code.passed_on, shared))
         first, count, tiles = map(code.number, (total, tickets, launch.tiles))
         links.append(_Link(launch, stage.waits, arguments, first, count, tiles, share > 1))
         bodies[launch.name].append(number)

@@ -123,18 +123,14 @@ class _Part:
 def _fused(launches: Sequence[Launch], links: Sequence[_Link], device: DeviceInfo) -> Launch:
     code, cores = Code(device), device.compute_units
     # Where a launch addresses the whole image, it is given a pointer that lies before the lines.
-    pointers = {
+    inner = {
         link.lines.storage: f"held{n} - (long)base{n} * {code.number(link.lines.pitch)}"
         for n, link in enumerate(links)
     }
-    inner = set(pointers)
 
     def spelled(argument: Storage | Extent) -> str:
-        if not isinstance(argument, Storage):
-            return code.number(argument)
-        if argument not in pointers:
-            pointers[argument] = code.buffer(argument)
-        return pointers[argument]
+        held = inner.get(argument) if isinstance(argument, Storage) else None
+        return held or code.passed_on(argument)
 
     parts = [
         _Part(each.name, each.bands, parameter_kinds(each), list(map(spelled, each.arguments)))

@@ -1,18 +1,16 @@
 """Turns what callers pass into the arrays that a model takes, or says what is wrong with it."""
 
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from clsched.device import Device
-from clsched.errors import InputError
+from clsched.errors import InputError, listed
 from clsched.queues import LARGE_BYTES
 from clsched.queues.copies import Pinned
 from clsched.tensor import MAX_ELEMENTS, Array, TensorSpec
-
-_NAMES_SHOWN = 12
 
 
 def named(specs: Sequence[TensorSpec], inputs: Mapping[str, Any]) -> dict[str, Any]:
@@ -32,12 +30,7 @@ def named(specs: Sequence[TensorSpec], inputs: Mapping[str, Any]) -> dict[str, A
         problems.append(f"missing input {listed(missing)}")
     if unknown := [name for name in inputs if name not in names]:
         problems.append(f"unknown input {listed(unknown)}")
-    raise InputError(f"{'; '.join(problems)}. The model takes {listed(names) or 'none'}")
-
-
-def listed(names: Iterable[object]) -> str:
-    texts = [repr(name) for name in names]
-    return ", ".join(texts[:_NAMES_SHOWN]) + (", ..." if len(texts) > _NAMES_SHOWN else "")
+    raise InputError(f"{'; '.join(problems)}. The model takes {listed(names)}")
 
 
 def is_clean(spec: TensorSpec, value: object) -> bool:

@@ -24,14 +24,13 @@ from clsched.engine.inputs import (
     is_clean,
     is_on_device,
     is_quick,
-    listed,
     named,
 )
 from clsched.engine.plans import Case, Plans, shapes_of
 from clsched.engine.runner import Runner
 from clsched.engine.settings import Kept, ModelSource, Settings
 from clsched.engine.stats import QUANTILES, Stats
-from clsched.errors import EngineClosed, InputError, Overloaded
+from clsched.errors import EngineClosed, InputError, Overloaded, listed
 from clsched.graph import Graph
 from clsched.outcome import offload
 from clsched.queues import Binding

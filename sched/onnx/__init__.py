@@ -4,15 +4,11 @@ from __future__ import annotations
 
 import os
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from clsched.errors import ModelError
 from clsched.graph import Graph
 
-if TYPE_CHECKING:
-    from onnx import ModelProto
-
-__all__ = ["from_proto", "load"]
+__all__ = ["load"]
 
 
 def load(model: str | os.PathLike[str] | bytes) -> Graph:
@@ -30,8 +26,3 @@ def load(model: str | os.PathLike[str] | bytes) -> Graph:
         return convert_model(parse_model(contents), path)
     except ModelError as error:
         raise ModelError(f"cannot load {path or 'the model'}: {error}") from error
-
-
-def from_proto(model: ModelProto) -> Graph:
-    """The graph of a model that the onnx package holds, with its external data loaded."""
-    return load(model.SerializeToString())

@@ -17,6 +17,7 @@ from starlette.routing import Route, Router
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from clsched import Engine, EngineClosed, Error, InputError, ModelError
+from clsched.errors import listed
 from clsched.log import log
 from clsched.serve import describe, messages
 from clsched.serve.access import Access
@@ -25,7 +26,7 @@ from clsched.serve.codec import JSON_LENGTH
 from clsched.serve.folders import find_models
 from clsched.serve.inference import infer
 from clsched.serve.metrics import Metrics, exposition
-from clsched.serve.replies import Refused, Reply, error_reply, json_reply, quoted
+from clsched.serve.replies import Refused, Reply, error_reply, json_reply
 from clsched.serve.repository import Model, Version
 
 PathLike = str | os.PathLike[str]
@@ -124,7 +125,7 @@ class Server:
     ) -> dict[str, Any]:
         """`Engine.run` on a model's highest version. The only model needs no name."""
         if model is None and len(self._models) > 1:
-            raise InputError(f"name one of the models {quoted(self._models)}")
+            raise InputError(f"name one of the models {listed(self._models)}")
         name = next(iter(self._models), "") if model is None else model
         with self._model(name).version(None) as version:
             return await version.engine.run(inputs, priority=priority)
@@ -249,7 +250,7 @@ class Server:
                 "the server is not open. An app that mounts it needs lifespan=server.lifespan"
             )
         if name not in self._models:
-            raise Refused(404, f"unknown model {name!r}. The server has {quoted(self._models)}")
+            raise Refused(404, f"unknown model {name!r}. The server has {listed(self._models)}")
         return self._models[name]
 
 

@@ -11,9 +11,10 @@ import msgspec
 import numpy as np
 
 from clsched import InputError, ModelError, TensorSpec
+from clsched.errors import listed
 from clsched.serve import messages
 from clsched.serve.config import Config, Reshape
-from clsched.serve.replies import Reply, quoted
+from clsched.serve.replies import Reply
 from clsched.serve.tensors import DATATYPES, Array, from_json, to_json
 
 JSON_LENGTH = b"inference-header-content-length"
@@ -178,7 +179,7 @@ def _named(
     found: dict[str, Port] = {}
     for tensor in tensors:
         if tensor.name not in ports:
-            raise InputError(f"unknown {kind} {tensor.name!r}. The model has {quoted(ports)}")
+            raise InputError(f"unknown {kind} {tensor.name!r}. The model has {listed(ports)}")
         if tensor.name in found:
             raise InputError(f"{kind} {tensor.name!r} is listed twice")
         found[tensor.name] = ports[tensor.name]

@@ -1,6 +1,6 @@
 """What the server answers, and with which status."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import msgspec
@@ -55,7 +55,3 @@ def error_reply(error: Exception) -> Reply:
     message = str(error) if isinstance(error, Error) else "internal error: see the server's log"
     message = message[:_LONGEST_MESSAGE].encode(errors="replace").decode()
     return json_reply({"error": message}, status, _ADVICE.get(status, ()))
-
-
-def quoted(names: Iterable[object]) -> str:
-    return ", ".join(map(repr, names)) or "none"

@@ -8,10 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from clsched import Engine, ModelError
+from clsched.errors import listed
 from clsched.log import log
 from clsched.serve.codec import Codec
 from clsched.serve.folders import find_versions
-from clsched.serve.replies import Refused, quoted
+from clsched.serve.replies import Refused
 
 
 class Version:
@@ -60,7 +61,7 @@ class Model:
         if number is None:
             return next(reversed(self.versions.values()))
         if number not in self.versions:
-            served = quoted(self.versions)
+            served = listed(self.versions)
             raise Refused(404, f"{self.name!r} has no version {number!r}. It serves {served}")
         return self.versions[number]
 

@@ -8,7 +8,6 @@ from clsched.kernel import DeviceInfo
 from clsched.ops.products.problem import Product
 from clsched.ops.weights import WeightLayout
 from clsched.site import Site
-from clsched.tensor import FLOAT16, FLOAT32
 
 
 @frozen
@@ -21,7 +20,7 @@ class Blocked:
 
     def lower(self, problem: Product, site: Site) -> None:
         layout = WeightLayout((("g", None), *WeightLayout.i4o4(self.quads).axes))
-        weights = problem.pack_weights(site, layout, FLOAT16 if problem.half else FLOAT32)
+        weights = problem.pack_weights(site, layout, problem.operand_dtype)
         # Neighbouring work-items have neighbouring pixels, and read the same weights.
         spacing = ceil_div(problem.rows, self.rows)
         grid = (problem.batches, ceil_div(problem.columns, 4 * self.quads), spacing)

@@ -7,14 +7,11 @@ from attrs import frozen
 from clsched.codegen import lanes
 from clsched.extent import ceil_div, product, same, size_class, typical
 from clsched.kernel import DeviceInfo
-from clsched.ops.products.problem import Product
+from clsched.ops.products.problem import LINE_BYTES, Product
 from clsched.ops.rows import Rows
-from clsched.ops.weights import WeightLayout
 from clsched.site import Site
-from clsched.tensor import FLOAT16, FLOAT32, DType, Kind
+from clsched.tensor import FLOAT32, Kind
 
-_LINE_BYTES = 128
-"""The tensor cores' packing, so that a decoder's prompt and its tokens share their weights."""
 _FEW_ROWS, _SOME_ROWS = 4, 32
 _SMALL_MATRIX = 1 << 17
 """Multiplications in one product of run-time operands, below which packing costs more."""
@@ -28,11 +25,10 @@ class Dots:
     lanes: int
 
     def lower(self, problem: Product, site: Site) -> None:
-        code, dtype = site.code(), _operand_dtype(problem)
-        line = _LINE_BYTES // dtype.itemsize if _is_constant(problem) else 0
+        code, dtype = site.code(), problem.operand_dtype
+        line = LINE_BYTES // dtype.itemsize if _is_constant(problem) else 0
         if line:
-            layout = WeightLayout((("g", None), ("r", None), ("o", None), ("r", line)))
-            weights = code.read(problem.pack_weights(site, layout, dtype))
+            weights = code.read(problem.weights_in_lines(site))
         else:
             batch, column, _, channel = problem.weight_groups
             weights = code.read(problem.weights, batch, column, channel)
@@ -57,10 +53,6 @@ class Dots:
         site.emit(launch)
 
 
-def _operand_dtype(problem: Product) -> DType:
-    return FLOAT16 if problem.half else FLOAT32
-
-
 def _is_constant(problem: Product) -> bool:
     return problem.weights.storage.kind is Kind.WEIGHT
 
@@ -78,7 +70,7 @@ def variants(problem: Product, device: DeviceInfo) -> list[Dots]:
         return []
     dots = typical(problem.batches * problem.columns) * count
     rows = min(count, _FEW_ROWS) if _is_constant(problem) or dots > 1 << 16 else 1
-    width = lanes(problem.depth, _operand_dtype(problem), device)
+    width = lanes(problem.depth, problem.operand_dtype, device)
     steps = size_class(-(-typical(problem.depth) // width))
     filling = size_class(max(1, 256 * device.compute_units * rows // dots))
     # Lanes should cover whole cache lines, unless it is the columns that are neighbours.

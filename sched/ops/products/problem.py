@@ -13,7 +13,10 @@ from clsched.formula import Result
 from clsched.ops.weights import WeightLayout, packed
 from clsched.ops.window import Axis, Window, tap_count
 from clsched.site import Site
-from clsched.tensor import DType, Kind, View
+from clsched.tensor import FLOAT16, FLOAT32, DType, Kind, View
+
+LINE_BYTES = 128
+"""A GPU's cache line."""
 
 
 @frozen
@@ -66,6 +69,10 @@ class Product:
     def flops(self) -> Extent:
         return 2 * self.batches * self.rows * self.columns * self.depth
 
+    @property
+    def operand_dtype(self) -> DType:
+        return FLOAT16 if self.half else FLOAT32
+
     def describe(self) -> tuple[object, ...]:
         """What a tuning choice holds for."""
         window = tuple((a.outputs, a.taps, a.stride, a.dilation) for a in self.window)
@@ -101,6 +108,12 @@ class Product:
 
     def pack_weights(self, site: Site, layout: WeightLayout, dtype: DType) -> View:
         return packed(site, self.weights, self.weight_groups, layout, dtype)
+
+    def weights_in_lines(self, site: Site) -> View:
+        """As (batch, line, column, term). A decoder's prompt and its tokens both read these."""
+        line = LINE_BYTES // self.operand_dtype.itemsize
+        layout = WeightLayout((("g", None), ("r", None), ("o", None), ("r", line)))
+        return self.pack_weights(site, layout, self.operand_dtype)
 
     def bands(self, units: Extent, per_tile: int, lines: int = 1) -> Bands | None:
         """For a kernel that takes the rows in order, `lines` of an image in `units` pieces."""

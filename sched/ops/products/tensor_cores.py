@@ -12,12 +12,10 @@ from attrs import evolve, frozen
 from clsched.extent import Sym, ceil_div, multiple_of, product, typical
 from clsched.kernel import CHAIN_THREADS, DeviceInfo, render
 from clsched.ops.products.chunks import in_chunks, is_in_chunks, padded_depth
-from clsched.ops.products.problem import Product
-from clsched.ops.weights import WeightLayout
+from clsched.ops.products.problem import LINE_BYTES, Product
 from clsched.site import Site
-from clsched.tensor import FLOAT16, FLOAT32, INT32, DType, Kind, Storage, View
+from clsched.tensor import FLOAT16, FLOAT32, INT32, Kind, Storage, View
 
-_LINE_BYTES = 128
 _CANDIDATES = 6
 _CHAIN_REGISTERS = 65536 // (2 * CHAIN_THREADS)
 _TAP_BITS = 30
@@ -70,12 +68,11 @@ class TensorCores:
         return 48 + sums * (5 if half else 10) // 4
 
     def lower(self, problem: Product, site: Site) -> None:
-        dtype = _operand_dtype(problem)
-        line = _LINE_BYTES // dtype.itemsize
+        dtype = problem.operand_dtype
+        line = LINE_BYTES // dtype.itemsize
         if self.aligns:
             problem = in_chunks(problem, site, dtype)
-        layout = WeightLayout((("g", None), ("r", None), ("o", None), ("r", line)))
-        weights = problem.pack_weights(site, layout, dtype)
+        weights = problem.weights_in_lines(site)
         steps = ceil_div(problem.depth, line)
         down, across = ceil_div(problem.rows, self.rows), ceil_div(problem.columns, self.columns)
         grid = (problem.batches, down, across, self.splits)
@@ -97,10 +94,10 @@ class TensorCores:
                 View.whole(Storage(INT32, count, Kind.ZEROED), (count,))
             )
         definitions = ""
-        ring_bytes = local_bytes = stages * (self.rows + self.columns) * _LINE_BYTES
+        ring_bytes = local_bytes = stages * (self.rows + self.columns) * LINE_BYTES
         if self.warpgroups:
             definitions = render("wgmma.cl", {"columns": warp_columns, "half": problem.half})
-            local_bytes += 0 if problem.half else 2 * self.columns * _LINE_BYTES
+            local_bytes += 0 if problem.half else 2 * self.columns * LINE_BYTES
         bits = (axis.taps * axis.padded for axis in problem.window)
         launch = code.launch(
             "products/tensor_cores",
@@ -134,12 +131,8 @@ class TensorCores:
         site.emit(evolve(launch, resident=resident, chainable=registers <= _CHAIN_REGISTERS))
 
 
-def _operand_dtype(problem: Product) -> DType:
-    return FLOAT16 if problem.half else FLOAT32
-
-
 def _can_copy(problem: Product) -> bool:
-    return is_in_chunks(problem.source, _operand_dtype(problem))
+    return is_in_chunks(problem.source, problem.operand_dtype)
 
 
 @functools.cache
@@ -151,7 +144,7 @@ def tilings(half: bool, device: DeviceInfo) -> list[TensorCores]:
         found = [TensorCores(*t, warpgroups=True, lag=int(t[-1] > 3)) for t in _HALF_TILINGS]
     else:
         found = [TensorCores(*tiling, warpgroups=True) for tiling in _FLOAT_TILINGS]
-    room = device.local_bytes // _LINE_BYTES
+    room = device.local_bytes // LINE_BYTES
     return [evolve(t, stages=min(t.stages, room // (t.rows + t.columns))) for t in found]
 
 
@@ -160,8 +153,8 @@ class _Estimates:
 
     def __init__(self, problem: Product, device: DeviceInfo) -> None:
         self._half, self._device = problem.half, device
-        dtype = _operand_dtype(problem)
-        self._line = _LINE_BYTES // dtype.itemsize
+        dtype = problem.operand_dtype
+        self._line = LINE_BYTES // dtype.itemsize
         self._extents = [typical(n) for n in (problem.batches, problem.rows, problem.columns)]
         self._depths = {False: typical(problem.depth), True: typical(padded_depth(problem, dtype))}
         self._gathers = not _can_copy(problem)
@@ -192,7 +185,7 @@ class _Estimates:
         alone = max(step + (0.04 if self._half else 0.2), 0.36 / (v.stages - 1 - v.lag))
         merging = 2 + 2.4e-5 * area * v.splits if v.splits > 1 else 0
 
-        local_bytes = min(v.stages, steps) * lines * _LINE_BYTES + 1024
+        local_bytes = min(v.stages, steps) * lines * LINE_BYTES + 1024
         registers = v.threads * min(255, v.registers(self._half))
         resident = max(
             1, min(device.local_bytes // local_bytes, 65536 // registers, 2048 // v.threads)

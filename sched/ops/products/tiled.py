@@ -13,7 +13,7 @@ from clsched.kernel import DeviceInfo
 from clsched.ops.products.problem import Product
 from clsched.ops.weights import WeightLayout
 from clsched.site import Site
-from clsched.tensor import FLOAT16, FLOAT32, View
+from clsched.tensor import FLOAT32, View
 
 _LAYOUT = WeightLayout((("g", None), ("r", None), ("o", None), ("o", 4)))
 
@@ -131,7 +131,7 @@ def _weight_matrix(problem: Product, site: Site, code: Code) -> Access:
     weights = problem.weights
     if problem.weights_in_place(4):
         return code.read(weights, batch, (*tap, *channel), column)
-    weights = problem.pack_weights(site, _LAYOUT, FLOAT16 if problem.half else FLOAT32)
+    weights = problem.pack_weights(site, _LAYOUT, problem.operand_dtype)
     return code.read(weights, (0,), (1,), (2, 3))
 
 
