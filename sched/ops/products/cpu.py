@@ -13,7 +13,7 @@ from clsched.ops.products.winograd_fused import FusedWinograd
 
 _CANDIDATES = 4
 _LAUNCH = 12_000
-_MEMORY_BYTES, _SHARED_CACHE_BYTES = 7, 18
+_MEMORY_BYTES, _SHARED_CACHE_BYTES = 4.5, 18
 """What one core reads in a cycle."""
 _SATURATING_CORES = 8
 """More cores than this read memory no faster."""
