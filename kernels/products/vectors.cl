@@ -38,7 +38,7 @@ for (int first = top; first < bottom; first += {{ block.rows }}) {
         for (long r = 0, k = 0; r < {{ block.rows }}; ++r) {
 {% for access in streams %}
 {% for column in range(0, block.columns, 16) %}
-            __builtin_prefetch({{ access.pointer }} + {{ access.offset("batch", "first + r", "(long)block + %d" % column) }}, 0, 3);
+            __builtin_prefetch({{ access.pointer }} + {{ access.offset("batch", "first + r", "(long)block + %d" % column) }}, {{ (access is sameas out.target) | int }}, 3);
 {% endfor %}
 {% endfor %}
             const long stop = min(k + {{ code.number((problem.channels + block.rows - 1) // block.rows) }}, (long){{ length }});

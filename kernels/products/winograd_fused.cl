@@ -59,7 +59,7 @@ for (int panel = 0; panel < {{ problem.columns }}; panel += {{ block.columns }})
 {% endfor %}
 {% macro ask(patch) %}
 {% for n in shares %}
-__builtin_prefetch(result{{ n }} + going[{{ patch }}], 0, {{ level }});
+__builtin_prefetch(result{{ n }} + going[{{ patch }}], 1, {{ level }});
 {% endfor %}
 {% for channel in range(0, problem.channels, 16 * panels) %}
 __builtin_prefetch(cell + coming[{{ patch }}] + {{ channel }}, 0, {{ level }});
