@@ -44,7 +44,7 @@ for (int stage = 0; stage < stages; ++stage) {
     }
 
     // After so long, the awaited thread has lost its core. This one makes room, and that one goes on.
-    int patience = stage + 1 < stages ? 1 << 21 : 0;
+    int patience = stage + 1 < stages ? 1 << 22 : 0;
     while (patience && __atomic_load_n(finished, __ATOMIC_ACQUIRE) < tiles) --patience;
     if (!patience) break;
 }

@@ -17,6 +17,8 @@ _MEMORY_BYTES, _SHARED_CACHE_BYTES = 4.5, 18
 """What one core reads in a cycle."""
 _SATURATING_CORES = 8
 """More cores than this read memory no faster."""
+_STACK_BYTES = 768 << 10
+"""What does not fit in local memory lies on the stack of the runtime's thread."""
 _WINOGRAD_MARGIN = 1.1
 """It must be clearly faster, since its weights take more memory and time to load."""
 
@@ -74,9 +76,10 @@ def _winograds(patches: Patches, device: DeviceInfo) -> Iterator[tuple[float, Va
         return
     weights = _weight_bytes(products)
     streaming = weights / _SHARED_CACHE_BYTES * (2 * weights > device.cache_bytes)
+    room = min(device.cache_bytes * 3 // 4, max(device.local_bytes, _STACK_BYTES))
     for blocks in (1, 2, 3, 4):
         fused = FusedWinograd(patches.outputs, block, blocks)
-        if fused.room_bytes(problem) <= device.cache_bytes * 3 // 4:
+        if fused.room_bytes(problem) <= room:
             size = min(count, blocks * block.rows)
             tile = size * transforms + _overlapped(_arithmetic(block, products, size), streaming)
             rounds = math.ceil(math.ceil(count / size) / cores)
