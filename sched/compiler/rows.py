@@ -85,7 +85,7 @@ def follow(call: Call, places: Mapping[Value, Place], rows: Extent) -> Place | N
     found = [places.get(value) for value in call.inputs]
     targets: list[Place | None]
     if isinstance(call.op, Reshape) and found[0]:
-        targets = [_reshaped(found[0], call, rows)]
+        targets = [_reshaped(found[0], call)]
     elif any(found):
         maps = zip(found, call.op.axis_maps(call), strict=True)
         moves = [(place, axes[place.axis]) for place, axes in maps if place]
@@ -112,7 +112,7 @@ def follow(call: Call, places: Mapping[Value, Place], rows: Extent) -> Place | N
     return first
 
 
-def _reshaped(place: Place, call: Call, rows: Extent) -> Place | None:
+def _reshaped(place: Place, call: Call) -> Place | None:
     """A reshape may merge the rows with their neighbours and part them again, but not cut them."""
     old, new = call.inputs[0].shape, call.outputs[0].shape
     before = product(old[: place.axis]) * place.outer
