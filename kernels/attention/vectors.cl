@@ -26,6 +26,23 @@ for (int j = 0; j < keys; ++j) {
     for (int d = {{ whole }}; d < {{ extent }}; ++d) staged[j][d] = {{ source.load("batch", "start + j", "d") }};
 }
 {% endmacro %}
+{# Adds each member's `cell` times a row of `rows` to its registers, and stores them in `target`. #}
+{% macro multiply(register, index, end, cell, rows, target) %}
+#pragma unroll 2
+for (long {{ index }} = 0; {{ index }} < {{ end }}; ++{{ index }}) {
+{% for m in members %}
+    const {{ vector }} cell{{ m }} = {{ cell % m }};
+{% for n in vectors %}
+    {{ register }}{{ m }}_{{ n }} = fma(cell{{ m }}, {{ rows }}[{{ index }}][{{ n }}], {{ register }}{{ m }}_{{ n }});
+{% endfor %}
+{% endfor %}
+}
+{% for m in members %}
+{% for n in vectors %}
+{{ target % m }}[{{ n }}] = {{ register }}{{ m }}_{{ n }};
+{% endfor %}
+{% endfor %}
+{% endmacro %}
 const int batch = {{ grid[0] }}, first = {{ grid[1] }} * {{ tall }};
 const int last = min(first + {{ tall }}, {{ problem.queries }}) - 1;
 const int end = {{ keys_end("batch", "first", "last") }};
@@ -67,19 +84,7 @@ for (int start = 0; start < end; start += {{ span }}) {
         {{ vector }} {% for v in vectors %}dot{{ m }}_{{ v }} = 0{{ ";" if loop.last else ", " }}{% endfor %}
 
 {% endfor %}
-#pragma unroll 2
-        for (long d = 0; d < {{ problem.depth }}; ++d) {
-{% for m in members %}
-            const {{ vector }} cell{{ m }} = staged[j + {{ m }}][d];
-{% for v in vectors %}
-            dot{{ m }}_{{ v }} = fma(cell{{ m }}, queries[d][{{ v }}], dot{{ m }}_{{ v }});
-{% endfor %}
-{% endfor %}
-        }
-{% for m in members %}
-        {% for v in vectors %}scores[j + {{ m }}][{{ v }}] = dot{{ m }}_{{ v }}; {% endfor %}
-
-{% endfor %}
+        {{ multiply("dot", "d", problem.depth, "staged[j + %d][d]", "queries", "scores[j + %d]") }}
     }
 
 #pragma unroll 1
@@ -108,19 +113,7 @@ for (int start = 0; start < end; start += {{ span }}) {
         {{ vector }} {% for n in vectors %}sum{{ m }}_{{ n }} = sums[d + {{ m }}][{{ n }}] * fade[{{ n }}]{{ ";" if loop.last else ", " }}{% endfor %}
 
 {% endfor %}
-#pragma unroll 2
-        for (long j = 0; j < keys; ++j) {
-{% for m in members %}
-            const {{ vector }} cell{{ m }} = staged[j][column{{ m }}];
-{% for n in vectors %}
-            sum{{ m }}_{{ n }} = fma(cell{{ m }}, scores[j][{{ n }}], sum{{ m }}_{{ n }});
-{% endfor %}
-{% endfor %}
-        }
-{% for m in members %}
-        {% for n in vectors %}sums[d + {{ m }}][{{ n }}] = sum{{ m }}_{{ n }}; {% endfor %}
-
-{% endfor %}
+        {{ multiply("sum", "j", "keys", "staged[j][column%d]", "scores", "sums[d + %d]") }}
     }
 }
 
