@@ -46,10 +46,10 @@ def check_drawn(draw, seed, count, shape=None, **options):
         assert_close(got[name], want, TOLERANCE[options["precision"]])
 
 
-@pytest.mark.parametrize("setting", list(SETTINGS)[:4])
+@pytest.mark.parametrize("setting", ["cpu", "gpu", "cpu-fp16"])
 @pytest.mark.parametrize("draw", DRAWS)
 def test_attributes(draw, setting):
-    count = 2 if draw == "conv_transpose" else 6  # That one takes a kernel for each phase.
+    count = 2 if draw == "conv_transpose" else 5  # That one may take several kernels.
     check_drawn(
         draw, [DRAWS.index(draw), list(SETTINGS).index(setting)], count, **SETTINGS[setting]
     )

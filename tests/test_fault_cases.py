@@ -105,6 +105,12 @@ def test_sums_of_halves_neither_overflow_nor_stall(facts, dtype, precision):
         np.testing.assert_allclose(got, case[3], 1e-5, err_msg=case[0])
 
 
+def test_sums_of_constant_halves_do_not_overflow():
+    tens = np.full((112, 112), 10, np.float16)
+    cases = [("ReduceL2", [tens], {"keepdims": 0}), ("ReduceMean", [tens], {"keepdims": 0})]
+    check_cases(cases, {}, want=[np.float16(1120), np.float16(10)])
+
+
 @KINDS
 def test_one_convolution_at_changing_shapes(rng, facts):
     sizes = [(1, 8, 8), (4, 8, 8), (1, 8, 8), (3, 5, 7), (0, 8, 8), (4, 7, 6), (1, 8, 8)]

@@ -217,7 +217,7 @@ def _composed(kind: str, axes: Sequence[int], source: Value) -> Value:
         return Reduce(kind, axes, keepdims=True)(value)
 
     x = source
-    if not ctype.is_float(x.dtype):
+    if x.dtype not in (FLOAT32, FLOAT64):  # The sum on the way may not fit a narrow float.
         x = Cast(FLOAT64 if x.dtype.itemsize > 2 else FLOAT32)(x)
     if kind == "l2":
         result = apply("sqrt", over("sum_square", x))
@@ -225,8 +225,7 @@ def _composed(kind: str, axes: Sequence[int], source: Value) -> Value:
         result = apply("log", over("sum", x))
     else:
         # An infinite maximum would turn its own term into a NaN.
-        narrow = ctype.NARROW.get(x.dtype.name)
-        limit = narrow.highest if narrow else float(np.finfo(x.dtype).max)
+        limit = float(np.finfo(x.dtype).max)
         top = apply("clip", over("max", x), -limit, limit)
         total = over("sum", apply("exp", apply("sub", x, top)))
         result = apply("add", apply("log", total), top)
