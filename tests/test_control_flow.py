@@ -289,7 +289,7 @@ def test_a_slice_between_two_inputs_of_one_size_class(rng):
         bag = Slice(x, start, end)
         y = ReduceMean(bag, zero)
     }"""
-    spans = [(17, 30), (9, 12), (20, 21)]
+    spans = [(17, 30), (9, 12), (20, 21), (5, 5)]
     check_requests(text, [{"x": normal(rng, 40, 8), "start": [a], "end": [b]} for a, b in spans])
 
 

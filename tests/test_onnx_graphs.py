@@ -78,6 +78,7 @@ def test_another_fault_does_not_hide_the_list():
         ([make_node("Add", ["", "x"], ["y"], "n")], "'n': Add in opset 21 needs its input 0"),
         ([make_node("Concat", ["x"], ["y"])], "needs the attribute 'axis'"),
         ([make_node("Softmax", ["x"], ["y"], axis=1.5)], "needs int for 'axis'"),
+        ([make_node("ReduceMax", ["x"], ["y"], keepdims=2)], "needs 0 or 1 for 'keepdims'"),
         ([make_node("Relu", ["x"], ["y"], alpha=1.5)], "has no attribute 'alpha'"),
     ],
 )

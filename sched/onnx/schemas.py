@@ -42,6 +42,8 @@ class Schema:
                 faults.append(f"has no attribute {name!r}")
             elif not _is_of(item, self.attributes[name]):
                 faults.append(f"needs {self.attributes[name]} for {name!r}")
+            elif name == "keepdims" and item not in (0, 1):  # Runtimes read others differently.
+                faults.append("needs 0 or 1 for 'keepdims'")
         faults += [f"needs its input {n}" for n in self.needed if not any(node.inputs[n : n + 1])]
         if len(node.inputs) > self.inputs:
             faults.append(f"cannot have {len(node.inputs)} inputs")

@@ -27,7 +27,10 @@ def _reduce(node: OnnxNode, source: Value, given: Value | None = None) -> Value:
     axes = node.get("axes", ()) if given is None else tuple(map(int, given.extents()))
     if not axes and not node.get("noop_with_empty_axes"):
         axes = range(source.rank)
-    return Reduce(_KINDS[node.op_type], axes, bool(node.get("keepdims", 1)))(source)
+    kind = _KINDS[node.op_type]
+    if kind == "mean" and source.size == 0:
+        kind = "sum"  # ONNX leaves it open. An exported EmbeddingBag needs ONNX Runtime's 0.
+    return Reduce(kind, axes, bool(node.get("keepdims", 1)))(source)
 
 
 @converts("ArgMax", "ArgMin")
