@@ -131,8 +131,9 @@ class Cast(Pointwise):
         if computed_dtype(self.dtype) != self.dtype:
             rounded = from_bits(self.dtype, to_bits(self.dtype, "({T}){0}"))
             return Term(rounded, self.dtype, vector=False)
-        saturation = "_sat" if self._truncates(call.inputs[0].dtype) else ""
-        return Term(f"convert_{{T}}{saturation}({{0}})", self.dtype, vector=True)
+        if self._truncates(call.inputs[0].dtype):  # NVIDIA turns NaN into the lowest int64.
+            return Term("convert_{T}_sat(isnan({0}) ? 0.0f : {0})", self.dtype, vector=True)
+        return Term("convert_{T}({0})", self.dtype, vector=True)
 
     def needs_range(self, call: Call) -> bool:
         return call.inputs[0].dtype.itemsize > 1 or is_float(call.inputs[0].dtype)
