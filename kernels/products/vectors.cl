@@ -62,6 +62,10 @@ for (int first = top; first < bottom; first += {{ block.rows }}) {
         // Through an array, so that the epilogue is compiled for one row only.
         {{ vector }} sums[{{ block.rows }}][{{ line }}];
         {{ spill_sums("sums[%d][%d]") }}
+{% set scattered = not out.target.contiguous(width) %}
+{% if scattered %}
+        {{ out.target.type }}{{ width }} made[{{ block.rows }}][{{ line }}];
+{% endif %}
 #pragma unroll 1
         for (int r = 0; r < min({{ block.rows }}, bottom - first); ++r) {
             const int row = first + r;
@@ -71,7 +75,16 @@ for (int first = top; first < bottom; first += {{ block.rows }}) {
 {% if not whole_blocks %}
                 if (column + {{ width }} <= right)
 {% endif %}
+{% if scattered %}
+{% set statements, last = out.evaluate("", "sums[r][v]", width) %}
+                {
+                    {{ out.fetch("", "batch", "row", "column", width=width) }}
+                    {{ statements }}
+                    made[r][v] = convert_{{ out.target.type }}{{ width }}({{ last }});
+                }
+{% else %}
                 {{ out.store("sums[r][v]", "batch", "row", "column", width=width) }}
+{% endif %}
             }
 {% if ragged %}
 #pragma unroll 1
@@ -79,6 +92,16 @@ for (int first = top; first < bottom; first += {{ block.rows }}) {
                 {{ out.store("((float*)sums[r])[column - block]", "batch", "row", "column") }}
 {% endif %}
         }
+{% if scattered %}
+        // Columns lie far apart, and would push each other out of the cache from row to row.
+#pragma unroll 1
+        for (int column = block; column < min(right & -{{ width }}, block + {{ block.columns }}); ++column) {
+{% for r in range(block.rows) %}
+            const {{ out.target.type }} cell{{ r }} = (({{ out.target.type }}*)made[row{{ r }} - first])[column - block];
+            {{ out.target.store("cell%d" % r, "batch", "row%d" % r, "column") }}
+{% endfor %}
+        }
+{% endif %}
 {% endif %}
     }
 }
