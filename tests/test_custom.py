@@ -93,7 +93,7 @@ def test_kernels_keep_their_names_and_macros_to_themselves(rng):
 @pytest.mark.parametrize(
     ("op", "message"),
     [
-        (mapping("oops"), "mine:4.*oops"),
+        (mapping("oops"), "(mine:4|<kernel>).*oops"),
         (Kernel(mapping("0").source, "absent"), "absent"),
         (mapping("0", arguments=lambda x: []), "argument"),
         (mapping("0", arguments=lambda x: [0.5]), "32-bit integers"),

@@ -94,7 +94,7 @@ def test_every_tiling(precision, native, monkeypatch, rng):
         pytest.skip("too slow to emulate")
     tilings = {
         *product_kernels.tilings(precision == "fp16", native),
-        *product_kernels.tilings(precision == "fp16", DeviceInfo(ptx=80)),
+        *product_kernels.tilings(precision == "fp16", DeviceInfo(local_bytes=99 * 1024, ptx=80)),
     }
     weights = normal(rng, 200, 72, 3, 3)
     for variant in tilings:

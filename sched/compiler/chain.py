@@ -19,7 +19,7 @@ from clsched.tensor import INT32, Kind, Storage, View
 
 _RESIDENT = 2
 """Work-groups on each compute unit: one computes while the next fetches its weights."""
-_MAX_SECONDS = 25e-6
+_MAX_SECONDS = 60e-6
 """A longer stage hides its launch, and is better off with registers and local memory of its own."""
 _SLICE_SECONDS = 250e-6
 """The dispatcher's shortest slice: urgent work cannot get in within a chain."""
@@ -43,7 +43,7 @@ def can_chain(action: Action, device: DeviceInfo) -> bool:
         and not action.images
         and action.threads <= CHAIN_THREADS
         and action.threads % 32 == 0
-        and action.local_bytes <= device.local_bytes // _RESIDENT - 2048
+        and action.local_bytes <= device.local_bytes // _RESIDENT - 1024
         and action.seconds(device) <= _MAX_SECONDS
     )
 

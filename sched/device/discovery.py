@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import ctypes
 import functools
 import importlib.metadata
 import os
@@ -198,6 +199,7 @@ def _disown() -> None:
     for device in _opened:
         device.failure, device.forked = _FORKED, True
         device.workers.disown()
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(device))  # Freeing it at exit would crash.
 
 
 if hasattr(os, "register_at_fork"):

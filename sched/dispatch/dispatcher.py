@@ -59,6 +59,7 @@ class Dispatcher:
         self._lanes = Lanes(device)
         self._lock = threading.Lock()
         self._landed = threading.Condition(self._lock)
+        self._turn = threading.Lock()
         self._paused = 0
         self._flights: list[Flight] = []
         self._queued: dict[Tenant, None] = {}
@@ -280,9 +281,12 @@ class Dispatcher:
             while replay and not replay.enqueued and not flight.abandoned:
                 if replay.blocked:
                     self._await_host(flight, replay)
-                self._give_way(flight, replay)
-                if not flight.abandoned:
-                    replay.advance(self._slice(flight))
+                if self._is_contested(flight):
+                    self._advance_in_turn(flight, replay)
+                else:
+                    self._give_way(flight, replay, backlog=1)
+                    if not flight.abandoned:
+                        replay.advance(self._slice(flight))
             if replay and not flight.abandoned:
                 self._land(flight, replay, ended=False)
                 return
@@ -315,13 +319,25 @@ class Dispatcher:
         replay.receive()
         flight.parked = False
 
-    def _give_way(self, flight: Flight, replay: Replay) -> None:
+    def _advance_in_turn(self, flight: Flight, replay: Replay) -> None:
+        """Urgent work then finds one slice ahead of it, rather than one of every flight."""
+        has_turn = self._turn.acquire(timeout=_PAUSE_SECONDS)
+        try:
+            self._give_way(flight, replay, backlog=0)
+            if not flight.abandoned:
+                replay.advance(self._slices[1], stages=False)
+                replay.pace(0)
+        finally:
+            if has_turn:
+                self._turn.release()
+
+    def _give_way(self, flight: Flight, replay: Replay, backlog: int) -> None:
         """A driver runs what it was given in order, so urgent work only gets in between slices."""
 
         def is_clear() -> bool:
             return not any(other.replay for other in self._ahead(flight.priority + 1))
 
-        replay.pace(0 if self._is_contested(flight) else 1)
+        replay.pace(backlog)
         if not is_clear():
             with self._lock:
                 self._paused += 1

@@ -15,9 +15,10 @@ from clsched.device import Device
 from clsched.device.workers import CORES, Workers
 from clsched.tensor import Array
 
-_THREADS = min(6, CORES)
-"""More would add no memory bandwidth, and each piece costs a turn at the GIL."""
-_PIECE_BYTES = 4 << 20
+_THREADS = min(4, CORES)
+"""With more, what was just copied lies in more cores' caches, from where a GPU reads it slowly."""
+_PIECE_BYTES = 2 << 20
+"""Each piece costs a turn at the GIL."""
 _SHARED_BYTES = 1 << 20
 """Less is copied sooner than a thread wakes."""
 _HELD_BYTES = 64 << 10
@@ -64,22 +65,23 @@ class Copier:
         self, parts: Sequence[Array], staging: Array, send: Callable[[int, int], None]
     ) -> None:
         """Lay the parts end to end. `send(start, stop)` is told which bytes are ready."""
-        pieces, offset = list[tuple[Array, Array]](), 0
-        total = sum(part.nbytes for part in parts)
+        total, offset = sum(part.nbytes for part in parts), 0
+        least = min(_PIECE_BYTES, total // _THREADS) * 3 // 4
+        shares: list[tuple[int, list[tuple[Array, Array]]]] = []
         for part in parts:
-            pieces += _pieces(staging[offset : offset + part.nbytes], raw(part), total)
-            offset += part.nbytes
-        edges = [0, *itertools.accumulate(target.size for target, _ in pieces)]
-        # Sending a piece at a time would cost more than it overlaps.
-        waves = [range(n, min(n + _THREADS, len(pieces))) for n in range(0, len(pieces), _THREADS)]
-        ended = [itertools.count(1) for _ in waves]
+            for target, source in _pieces(staging[offset : offset + part.nbytes], raw(part), total):
+                if not shares or offset - shares[-1][0] >= least:
+                    shares.append((offset, []))
+                shares[-1][1].append((target, source))
+                offset += source.size
 
-        def stage(index: int) -> None:
-            _copy(pieces[index])
-            if next(ended[index // _THREADS]) == len(wave := waves[index // _THREADS]):
-                send(edges[wave.start], edges[wave.stop])
+        def stage(share: tuple[int, list[tuple[Array, Array]]]) -> None:
+            start, pieces = share
+            for piece in pieces:
+                _copy(piece)
+            send(start, start + sum(source.size for _, source in pieces))
 
-        self._crew.map(stage, range(len(pieces)), _THREADS)
+        self._crew.map(stage, shares, _THREADS)
 
     def copy(self, pairs: Sequence[tuple[Array, Array]]) -> None:
         """Fill each contiguous target from its source."""
@@ -90,9 +92,12 @@ class Copier:
                 pieces.append((target, source))
             elif target.nbytes < _HELD_BYTES:
                 raw(target).data[:] = raw(source).data
+            elif total < _SHARED_BYTES:
+                pieces.append((target, source))
             else:
                 pieces += _pieces(raw(target), raw(source), total)
-        self._crew.map(_copy, pieces, _THREADS if total >= _SHARED_BYTES else 1)
+        if pieces:
+            self._crew.map(_copy, pieces, _THREADS if total >= _SHARED_BYTES else 1)
 
 
 def _pieces(target: Array, source: Array, total: int) -> Iterator[tuple[Array, Array]]:

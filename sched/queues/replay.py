@@ -86,8 +86,11 @@ class Replay:
             status = api.quick.clEnqueueBarrierWithWaitList(queue, len(events), awaited, None)
             api.check(status, "waiting for an input's events")
 
-    def advance(self, seconds: float = math.inf) -> None:
-        """Enqueue whatever is ready, up to about so much device time. It waits for no step."""
+    def advance(self, seconds: float = math.inf, *, stages: bool = True) -> None:
+        """Enqueue whatever is ready, up to about so much device time. It waits for no step.
+
+        Unless it `stages`, large inputs are always left to other threads.
+        """
         elapsed, calls, steps = self.script.elapsed, self.binding.calls, _SLICE_STEPS
         while True:
             left: list[Segment] = []
@@ -117,7 +120,7 @@ class Replay:
                 else:
                     self._start_task(segment)
             self._pending = left
-            if len(uploads) == 1 and not (own or self._running):
+            if stages and len(uploads) == 1 and not (own or self._running):
                 own = uploads  # With nothing else to do meanwhile, a thread would only delay it.
             else:
                 for segment in uploads:

@@ -145,7 +145,8 @@ def tilings(half: bool, device: DeviceInfo) -> list[TensorCores]:
     else:
         found = [TensorCores(*tiling, warpgroups=True) for tiling in _FLOAT_TILINGS]
     room = device.local_bytes // LINE_BYTES
-    return [evolve(t, stages=min(t.stages, room // (t.rows + t.columns))) for t in found]
+    fitted = (evolve(t, stages=min(t.stages, room // (t.rows + t.columns))) for t in found)
+    return [tiling for tiling in fitted if tiling.stages > 1 + tiling.lag]
 
 
 class _Estimates:
