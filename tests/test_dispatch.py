@@ -120,13 +120,13 @@ async def test_urgent_work_gets_in_between_the_slices_of_a_long_plan(monkeypatch
     paused, resumed, advance = threading.Event(), threading.Event(), Replay.advance
     slices = []
 
-    def watched(replay, *arguments):
+    def watched(replay, *arguments, **options):
         if len(replay.script.plan.steps) > 20:
             slices.append(replay)
             if len(slices) == 3:
                 paused.set()
                 assert resumed.wait(PATIENCE)
-        advance(replay, *arguments)
+        advance(replay, *arguments, **options)
 
     async with engine_for(model_of(long)) as bulk, engine_for(plus_one()) as urgent:
         await bulk.run(filled(0))
