@@ -34,10 +34,10 @@ class Lines:
 
 @frozen(eq=False)
 class Bands:
-    """Each image of the result is `height` lines, in bands of `lines`.
+    """Each image of the result is `height` lines, and each line is `units` pieces of work.
 
-    A band is `units` pieces of work, and each tile takes the next `per_tile` of them.
-    Band j reads `reach` lines of its image in the source, from line j * step - before on.
+    A tile takes the next `per_tile` pieces. Line j reads `reach` lines of its image in the source,
+    from line j * step - before on.
     """
 
     source: Lines | None
@@ -45,28 +45,18 @@ class Bands:
     height: Extent
     units: Extent
     per_tile: int = 1
-    lines: int = 1
     step: int = 1
     before: Extent = 0
     reach: Extent = 1
 
     @property
-    def count(self) -> Extent:
-        """The bands in an image."""
-        return ceil_div(self.height, self.lines)
-
-    @property
     def most_written(self) -> Extent:
         """The lines that one tile can span, from image to image too."""
-        return self._touched * self.lines
+        aligned = 1 if isinstance(self.units, Sym) else math.gcd(self.units, self.per_tile)
+        return ceil_div(self.per_tile - aligned, self.units) + 1
 
     @property
     def most_read(self) -> Extent:
         assert self.source is not None
-        advance = larger(self.step, self.source.height - (self.count - 1) * self.step)
-        return (self._touched - 1) * advance + larger(self.reach, self.before)
-
-    @property
-    def _touched(self) -> Extent:
-        aligned = 1 if isinstance(self.units, Sym) else math.gcd(self.units, self.per_tile)
-        return ceil_div(self.per_tile - aligned, self.units) + 1
+        advance = larger(self.step, self.source.height - (self.height - 1) * self.step)
+        return (self.most_written - 1) * advance + larger(self.reach, self.before)

@@ -91,7 +91,7 @@ async def test_pipelines_hold_every_line_that_is_read(rng, stack, varying):
         if not engine.device.is_cpu:
             pytest.skip("the device is no CPU")
         stages = [stage for chain in launches(await engine.plan(inputs)) for stage in chain.stages]
-        assert sum(len(stage.launch.labels) for stage in stages) >= 8
+        assert sum(len(stage.launch.labels) for stage in stages) >= 7
         for shape in ((7, 3, 63, 30), (5, 3, 37, 19) if 2 in varying else (5, 3, 63, 30)):
             inputs = {"x0": normal(rng, *shape)}
             assert_close(await engine.run(inputs), reference(graph, inputs))

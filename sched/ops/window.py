@@ -40,12 +40,10 @@ class Axis:
         """How many positions `count` neighbouring windows span."""
         return (count - 1) * self.stride + (self.taps - 1) * self.dilation + 1
 
-    def bands(
-        self, source: Lines | None, target: Lines | None, units: Extent, lines: int = 1
-    ) -> Bands:
-        """For a kernel that moves down this axis by `lines` results at a time."""
-        reading = (lines * self.stride, self.before, self.reach(lines))
-        return Bands(source, target, self.outputs, units, 1, lines, *reading)
+    def bands(self, source: Lines | None, target: Lines | None, units: Extent) -> Bands:
+        """For a kernel that moves down this axis, with so many pieces of work at each position."""
+        reading = (self.stride, self.before, self.reach(1))
+        return Bands(source, target, self.outputs, units, 1, *reading)
 
     @property
     def padded(self) -> bool:

@@ -115,16 +115,17 @@ class Product:
         layout = WeightLayout((("g", None), ("r", None), ("o", None), ("r", line)))
         return self.pack_weights(site, layout, self.operand_dtype)
 
-    def bands(self, units: Extent, per_tile: int, lines: int = 1) -> Bands | None:
-        """For a kernel that takes the rows in order, `lines` of an image in `units` pieces."""
+    def bands(self, tile_rows: int) -> Bands | None:
+        """For a kernel whose tiles take the rows in order, with all their columns."""
         first = self.batch_rank
         spatial = self.source.rank - first - 2
         if not same(self.batches, 1) or spatial < 2 or len(self.window) not in (0, spatial):
             return None
         height = self.source.shape[first + 1]
         axis = self.window[0] if self.window else Axis(height, height, 1)
-        ends = (Lines.of(view, first) for view in (self.source, self.result.view))
-        return evolve(axis.bands(next(ends), next(ends), units, lines), per_tile=per_tile)
+        source, target = (Lines.of(view, first) for view in (self.source, self.result.view))
+        line = product(self.result.view.shape[first + 2 : self.source.rank - 1])
+        return evolve(axis.bands(source, target, line), per_tile=tile_rows)
 
     def write_result(self, code: Code) -> Output:
         """With the coordinates batch, row and column."""

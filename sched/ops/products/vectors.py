@@ -88,13 +88,12 @@ class Vectors:
         # A narrow block has no loads to spare. Wide ones all prefetch, and so share a program.
         wanted = self.vectors > 1 or not by_rows or worth_prefetching(problem.source, site.device)
         prefetches = site.device.prefetch and wanted and self.panels == 1
-        line = product(problem.result.view.shape[problem.batch_rank + 2 : problem.source.rank - 1])
         launch = code.launch(
             "products/vectors",
             tiles=problem.batches * product(grid),
             threads=1,
             flops=flops,
-            bands=problem.bands(line, rows) if same(grid[1], 1) else None,
+            bands=problem.bands(rows) if same(grid[1], 1) else None,
             block=self,
             pace=prefetches and code.argument(pace),
             by_rows=code.argument(int(by_rows)),

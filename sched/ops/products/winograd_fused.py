@@ -47,7 +47,6 @@ class FusedWinograd:
             room_bytes=room,
             pace=-(-4 * self.block.panel // self.blocks) if streaming else None,
             flops=2 * patches.points * patches.count * problem.channels * problem.columns,
-            bands=problem.bands(patches.grid[-1], tile_patches, self.outputs[0]),
             block=self.block,
             width=self.block.width,
             tile_patches=tile_patches,
