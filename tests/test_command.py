@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from importlib.metadata import version
 from xml.etree import ElementTree
 
 import numpy as np
@@ -30,11 +31,11 @@ def dense(tmp_path, rng):
 
 
 def test_help_imports_nothing_slow():
-    command = [sys.executable, "-X", "importtime", "-m", "clsched", "--help"]
+    command = [sys.executable, "-X", "importtime", "-m", "clsched", "run", "--help"]
     result = subprocess.run(command, capture_output=True, text=True, check=True)
     imported = {line.split("|")[-1].strip() for line in result.stderr.splitlines()}
-    assert "explain" in result.stdout and "typer" in imported
-    assert not imported & {"numpy", "pyopencl", "rich", "asyncio", "structlog", "starlette"}
+    assert "--output" in result.stdout and "typer" in imported
+    assert not imported & {"numpy", "pyopencl", "rich", "asyncio", "structlog", "pydantic"}
 
 
 def test_an_error_is_one_line_and_a_status(tmp_path):
@@ -42,6 +43,15 @@ def test_an_error_is_one_line_and_a_status(tmp_path):
     result = subprocess.run(command, capture_output=True, text=True)
     assert (result.returncode, result.stdout) == (1, "")
     assert result.stderr == f"Error: cannot load {command[-1]}: there is no such file\n"
+
+
+def test_verbose_adds_the_traceback_and_version_is_the_packages(tmp_path):
+    def output(*arguments):
+        result = subprocess.run([sys.executable, "-m", "clsched", *arguments], capture_output=True)
+        return (result.stdout + result.stderr).decode()
+
+    assert "Traceback" in output("--verbose", "run", "m.onnx", "-o", tmp_path / "out.csv")
+    assert output("--version") == f"clsched {version('clsched')}\n"
 
 
 def test_a_fault_says_how_to_see_its_traceback(dense, monkeypatch):

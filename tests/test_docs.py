@@ -19,7 +19,7 @@ from onnx.helper import make_node
 from pages import MARKDOWN, PAGES, ROOT, blocks
 
 import clsched
-from clsched.cli import app
+from clsched.cli import application
 from support import normal, onnx_model
 
 OPTIONAL = {
@@ -151,7 +151,7 @@ def test_the_manual_has_every_public_name():
 
 
 def test_the_manual_has_every_option_of_the_command():
-    for name, command in typer.main.get_command(app).commands.items():
+    for name, command in typer.main.get_command(application()).commands.items():
         text = (ROOT / "docs" / ("serving.md" if name == "serve" else "command.md")).read_text()
         assert f"clsched {name}" in text
         options = {o for parameter in command.params for o in parameter.opts if o[:2] == "--"}

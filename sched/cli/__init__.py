@@ -2,7 +2,7 @@
 
 import sys
 import traceback
-from typing import Annotated
+from collections.abc import Callable, Iterable
 
 import typer
 
@@ -10,54 +10,65 @@ from clsched import Error
 from clsched.cli import commands, serve
 from clsched.cli.text import printable
 
-# Help in rich's panels takes twice as long to appear.
-app = typer.Typer(add_completion=False, no_args_is_help=True, rich_markup_mode=None)
-app.command()(commands.devices)
-app.command()(commands.run)
-app.command()(commands.bench)
-app.command()(commands.tune)
-app.command()(commands.explain)
-app.command()(serve.serve)
+_COMMANDS: dict[str, Callable[..., None]] = {
+    "devices": commands.devices,
+    "run": commands.run,
+    "bench": commands.bench,
+    "tune": commands.tune,
+    "explain": commands.explain,
+    "serve": serve.serve,
+}
+_SHORT_HELP = {"help_option_names": ["-h", "--help"]}
 
 
-def _print_version(wanted: bool) -> None:
-    if wanted:
-        from importlib.metadata import version
-
-        print(f"clsched {version('clsched')}")
-        raise typer.Exit
-
-
-@app.callback(context_settings={"help_option_names": ["-h", "--help"]})
-def _start(
-    context: typer.Context,
-    verbose: Annotated[
-        bool, typer.Option("--verbose", "-v", help="Log what happens, and show tracebacks.")
-    ] = False,
-    _: Annotated[
-        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
-    ] = False,
-) -> None:
-    """Run ONNX models on any OpenCL device."""
-    context.obj["verbose"] = verbose
-    if verbose:
-        import structlog
-
-        structlog.configure(
-            wrapper_class=structlog.make_filtering_bound_logger("info"),
-            logger_factory=structlog.PrintLoggerFactory(sys.stderr),
-        )
+def application(names: Iterable[str] = _COMMANDS) -> typer.Typer:
+    app = typer.Typer(
+        context_settings=_SHORT_HELP,
+        add_completion=False,
+        no_args_is_help=True,
+        rich_markup_mode=None,  # Help in rich's panels takes twice as long to appear.
+    )
+    for name in names:
+        app.command(name, context_settings=_SHORT_HELP)(_COMMANDS[name])
+    return app
 
 
 def main(arguments: list[str] | None = None) -> None:
-    shared = {"verbose": False}
+    arguments = sys.argv[1:] if arguments is None else arguments
+    if arguments == ["--version"]:
+        from importlib.metadata import version
+
+        print(f"clsched {version('clsched')}")
+        return
+    if verbose := arguments[:1] in (["--verbose"], ["-v"]):
+        _log_to_stderr()
     try:
-        app(arguments, prog_name="clsched", obj=shared)
+        _dispatch(arguments[verbose:])
     except Exception as error:
-        if shared["verbose"]:
+        if verbose:
             traceback.print_exc()
         lines = map(printable, _message(error).splitlines())
         sys.exit("Error: " + "\n".join(lines))
+
+
+def _dispatch(arguments: list[str]) -> None:
+    """Past a group's options typer imports pydantic, which would double the time to any help."""
+    if arguments and (name := arguments[0]) in _COMMANDS:
+        application([name])(arguments[1:], prog_name=f"clsched {name}")
+    else:
+        overview = application()
+        overview.info.help = "Run ONNX models on any OpenCL device."
+        overview.info.epilog = "Put --verbose first for a log and tracebacks. See also --version."
+        overview(arguments, prog_name="clsched")
+
+
+def _log_to_stderr() -> None:
+    import structlog
+
+    structlog.configure(
+        wrapper_class=structlog.make_filtering_bound_logger("info"),
+        logger_factory=structlog.PrintLoggerFactory(sys.stderr),
+    )
 
 
 def _message(error: Exception) -> str:
