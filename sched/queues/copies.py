@@ -7,13 +7,15 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from queue import SimpleQueue
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from clsched.device import Device
 from clsched.device.workers import CORES, Workers
 from clsched.tensor import Array
+
+_Pair: TypeAlias = tuple[Array, Array]
 
 _THREADS = min(4, CORES)
 """With more, what was just copied lies in more cores' caches, from where a GPU reads it slowly."""
@@ -67,7 +69,7 @@ class Copier:
         """Lay the parts end to end. `send(start, stop)` is told which bytes are ready."""
         total, offset = sum(part.nbytes for part in parts), 0
         least = min(_PIECE_BYTES, total // _THREADS) * 3 // 4
-        shares: list[tuple[int, list[tuple[Array, Array]]]] = []
+        shares: list[tuple[int, list[_Pair]]] = []
         for part in parts:
             for target, source in _pieces(staging[offset : offset + part.nbytes], raw(part), total):
                 if not shares or offset - shares[-1][0] >= least:
@@ -75,32 +77,31 @@ class Copier:
                 shares[-1][1].append((target, source))
                 offset += source.size
 
-        def stage(share: tuple[int, list[tuple[Array, Array]]]) -> None:
+        def stage(share: tuple[int, list[_Pair]]) -> None:
             start, pieces = share
-            for piece in pieces:
-                _copy(piece)
+            _copy(pieces)
             send(start, start + sum(source.size for _, source in pieces))
 
         self._crew.map(stage, shares, _THREADS)
 
-    def copy(self, pairs: Sequence[tuple[Array, Array]]) -> None:
+    def copy(self, pairs: Sequence[_Pair]) -> None:
         """Fill each contiguous target from its source."""
-        total = sum(target.nbytes for target, _ in pairs)
-        pieces: list[tuple[Array, Array]] = []
+        total = sum([target.nbytes for target, _ in pairs])
+        threads = _THREADS if total >= _SHARED_BYTES else 1
+        pieces: list[_Pair] = []
         for target, source in pairs:
-            if not source.flags.c_contiguous:
-                pieces.append((target, source))
-            elif target.nbytes < _HELD_BYTES:
+            flat = source.flags.c_contiguous
+            if flat and target.nbytes < _HELD_BYTES:
                 raw(target).data[:] = raw(source).data
-            elif total < _SHARED_BYTES:
-                pieces.append((target, source))
-            else:
+            elif flat and target.nbytes * threads > total:
                 pieces += _pieces(raw(target), raw(source), total)
-        if pieces:
-            self._crew.map(_copy, pieces, _THREADS if total >= _SHARED_BYTES else 1)
+            else:
+                pieces.append((target, source))
+        threads = min(threads, len(pieces))
+        self._crew.map(_copy, [pieces[n::threads] for n in range(threads)], threads)
 
 
-def _pieces(target: Array, source: Array, total: int) -> Iterator[tuple[Array, Array]]:
+def _pieces(target: Array, source: Array, total: int) -> Iterator[_Pair]:
     """Of equal size, such that `total` bytes make whole waves of one for each thread."""
     waves = max(1, round(total / (_THREADS * _PIECE_BYTES)))
     count = max(1, round(source.size * waves * _THREADS / max(total, 1)))
@@ -108,5 +109,6 @@ def _pieces(target: Array, source: Array, total: int) -> Iterator[tuple[Array, A
     return ((target[at : at + step], source[at : at + step]) for at in range(0, source.size, step))
 
 
-def _copy(pair: tuple[Array, Array]) -> None:
-    pair[0][...] = pair[1]
+def _copy(pieces: Sequence[_Pair]) -> None:
+    for target, source in pieces:
+        target[...] = source
