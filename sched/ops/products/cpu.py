@@ -13,7 +13,7 @@ from clsched.ops.products.winograd_fused import FusedWinograd
 
 _CANDIDATES = 4
 _LAUNCH = 12_000
-_MEMORY_BYTES, _SHARED_CACHE_BYTES = 4.5, 18
+_MEMORY_BYTES, _OTHER_CORE_BYTES, _SHARED_CACHE_BYTES = 4.5, 7, 18
 """What one core reads in a cycle."""
 _SATURATING_CORES = 8
 """More cores than this read memory no faster."""
@@ -68,7 +68,7 @@ def _winograds(patches: Patches, device: DeviceInfo) -> Iterator[tuple[float, Va
     transforms = 4.5 * floats / (block.width if whole_vectors else 2)
 
     between = 4 * floats * count
-    rate = _SHARED_CACHE_BYTES if between < 2 * device.cache_bytes * cores else _MEMORY_BYTES
+    rate = _OTHER_CORE_BYTES if between < 2 * device.cache_bytes * cores else _MEMORY_BYTES
     around = 2 * _LAUNCH + (count * transforms + 2 * between / rate) / cores
     yield around + _direct(block, products, device), Winograd(patches.outputs, block)
 

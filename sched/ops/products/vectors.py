@@ -186,7 +186,12 @@ def variants(problem: Product, device: DeviceInfo) -> list[Vectors]:
             panels = min(max(1, 8 // (height * vectors)), _blocks(columns, vectors * width))
             yield Vectors(height, vectors, width, panels)
 
+    def cost(vectors: int) -> float:
+        """A panel and the next one should leave half of the cache to the rows."""
+        crowding = 16 * typical(problem.depth) * vectors * width / device.cache_bytes
+        return next(blocks(vectors)).cycles(_MANY_ROWS, columns) * (9 + min(max(crowding, 1), 8))
+
     # The panel ignores the number of rows, so that all batch sizes share one layout.
     counts = range(2 if columns > width else 1, registers // 16 + 3)
-    ranked = sorted(counts, key=lambda n: next(blocks(n)).cycles(_MANY_ROWS, columns))
+    ranked = sorted(counts, key=cost)
     return [min(blocks(n), key=lambda block: block.cycles(rows, columns)) for n in ranked[:2]]
