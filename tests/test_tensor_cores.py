@@ -88,23 +88,27 @@ def test_products(variant, precision, nvidia, native, monkeypatch, rng):
     check(small_network(rng), normal(rng, 2, 3, 7, 10), varying=(0, 2, 3), **options)
 
 
-@pytest.mark.parametrize("precision", ["fp16", "fp32"])
-def test_every_tiling(precision, native, monkeypatch, rng):
+@pytest.mark.parametrize(
+    ("variant", "precision"),
+    [
+        (variant, precision)
+        for precision in ("fp16", "fp32")
+        for device in (HOPPER, DeviceInfo(local_bytes=99 * 1024, ptx=80))
+        for variant in product_kernels.tilings(precision == "fp16", device)
+    ],
+    ids=str,
+)
+def test_every_tiling(variant, precision, native, monkeypatch, rng):
     if not native.ptx:
         pytest.skip("too slow to emulate")
-    tilings = {
-        *product_kernels.tilings(precision == "fp16", native),
-        *product_kernels.tilings(precision == "fp16", DeviceInfo(local_bytes=99 * 1024, ptx=80)),
-    }
+    force(monkeypatch, products, variant, native)
     weights = normal(rng, 200, 72, 3, 3)
-    for variant in tilings:
-        force(monkeypatch, products, variant, native)
-        check(
-            lambda g, x: g.conv(g.pool(x, "max", 1), weights, pads=1),
-            normal(rng, 3, 72, 11, 13),
-            precision=precision,
-            tolerance=TOLERANCE[precision],
-        )
+    check(
+        lambda g, x: g.conv(g.pool(x, "max", 1), weights, pads=1),
+        normal(rng, 3, 72, 11, 13),
+        precision=precision,
+        tolerance=TOLERANCE[precision],
+    )
 
 
 @pytest.mark.parametrize(("inputs", "outputs", "precision"), [(4, 4, "fp16"), (3, 6, "fp32")])

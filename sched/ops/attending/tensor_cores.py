@@ -9,6 +9,8 @@ from clsched.ops.products.chunks import is_in_chunks
 from clsched.site import Site
 from clsched.tensor import FLOAT16, FLOAT32
 
+_LEAST_DEPTH = 16
+"""Less does not fill one instruction, so rounding the weights to halves would gain nothing."""
 _MAX_DEPTH = 128
 """Beyond this, the sums crowd the scores out of the registers."""
 
@@ -70,6 +72,8 @@ def _pitch(extent: int, problem: Attending) -> int:
 
 def variants(problem: Attending, device: DeviceInfo) -> list[TensorCores]:
     if not device.ptx or max(problem.depth, problem.width) > _MAX_DEPTH or problem.width % 2:
+        return []
+    if problem.depth < _LEAST_DEPTH:
         return []
     batches, queries, keys = map(typical, (problem.batches, problem.queries, problem.keys))
 
