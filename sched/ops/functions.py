@@ -132,7 +132,9 @@ _NEGATED = "-(u{T}){0}"
 _REMAINDER = "({1} == 0 || {1} == -1 ? 0 : {0} % {1})"
 _UNSIGNED_REMAINDER = "{1} == 0 ? 0 : {0} % {1}"
 _TOO_FAR = "(ulong){1} >= 8 * sizeof({T})"
-_BUILT_IN = ("expm1", "log1p", "log", "sqrt", "sin", "cos", "tan", "sinh", "cosh")
+_BUILT_IN = ("expm1", "log1p", "log", "sqrt", "sinh", "cosh")
+_PERIODIC = "fabs({0}) < ({T})0x1p23f ? NAME(fabs({0}) < ({T})0x1p23f ? {0} : ({T})0) : NAME({0})"
+"""One huge lane makes PoCL 3.1 reduce a whole vector in a way that is wrong for small ones."""
 _INVERSES = ("sin", "cos", "tan", "sinh", "cosh", "tanh")
 
 
@@ -224,6 +226,7 @@ FUNCTIONS: dict[str, Function] = {
     "erf": _real(_erf, "erf_{T}({0})"),
     "exp": _real(np.exp, "exp_{T}({0})", grows=True),
     **{name: _real(getattr(np, name), f"{name}({{0}})") for name in _BUILT_IN},
+    **{n: _real(getattr(np, n), _PERIODIC.replace("NAME", n)) for n in ("sin", "cos", "tan")},
     **{f"a{name}": _real(getattr(np, f"arc{name}"), f"a{name}({{0}})") for name in _INVERSES},
     "pow": Function(2, _power, "pow({0}, {1})", "whole_power({0}, {1})", grows=True),
     "is_nan": Function(1, np.isnan, _truth("{0} != {0}"), predicate=True),
