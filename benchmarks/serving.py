@@ -25,7 +25,7 @@ from pyopencl.array import to_device
 import clsched
 from benchmarks.peers import PEERS, TOLERANCES
 from benchmarks.peers.base import timed
-from benchmarks.peers.own import request_times
+from benchmarks.peers.own import kernel_span, request_times
 from benchmarks.peers.threaded import THREADS, ThreadedTorch
 from benchmarks.report import print_table
 from benchmarks.samples import Sample, add_arguments, make_samples, relative_error
@@ -163,8 +163,7 @@ async def stream(models: Sequence[Served], seconds: float) -> None:
         engine, inputs = served.engine, served.sample.inputs()
         outputs = await engine.run(inputs)
         stages = copy_seconds(engine.device, [*inputs.values()], [*outputs.values()])
-        kernels = [span for span in await engine.profile(inputs) if span.kind == "launch"]
-        alone = max(span.end for span in kernels) - min(span.start for span in kernels)
+        alone = kernel_span(await engine.profile(inputs))
         stages["compute"] = min(alone, await compute_seconds(served, seconds / 2))
         whole = await stream_seconds(served, inputs, seconds)
         times = [f"{each * 1e3:.3f}" for each in (*stages.values(), whole)]

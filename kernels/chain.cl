@@ -39,8 +39,8 @@ switch (stage) {
 {% endif %}
     for (int own = ticket - first; own < tiles; own += tickets) {
         if (thread < {{ launch.threads }}) {{ name }}_stage(own, thread, scratch, gate, awaited
-{%- for parameter in launch.parameters %},
-            ({{ parameter.split()[:-1] | reject("eq", "restrict") | join(" ") }})({{ pick(members, own | map(attribute="arguments") | map(attribute=loop.index0) | list) }})
+{%- for kind in launch.parameter_types %},
+            ({{ kind }})({{ pick(members, own | map(attribute="arguments") | map(attribute=loop.index0) | list) }})
 {%- endfor %});
 {% if not own | selectattr("repeats") | list %}
         break;

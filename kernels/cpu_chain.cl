@@ -33,7 +33,7 @@ for (int stage = 0; stage < stages; ++stage) {
 {% for body in bodies %}
             case {{ loop.index0 }}:
                 {{ body.name }}_stage(own, 0, tile, scratch
-    {%- for kind in kinds(body) %}
+    {%- for kind in body.parameter_types %}
     {%- if "*" in kind %}, ({{ kind }})buffers[numbers[{{ loop.index }}]]{% else %}, numbers[{{ loop.index }}]{% endif %}
     {%- endfor %});
                 break;

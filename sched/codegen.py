@@ -358,8 +358,7 @@ def lanes(extent: Extent, dtype: DType, device: DeviceInfo) -> int:
 
 def worth_prefetching(view: View, device: DeviceInfo) -> bool:
     """Whether a CPU kernel should ask for a view early, as it outgrows the cores' caches."""
-    elements = min(typical(view.size), typical(view.storage.size))
-    return device.prefetch and elements * view.dtype.itemsize > 2 * device.cache_bytes
+    return device.prefetch and view.footprint > 2 * device.cache_bytes
 
 
 def image_choices(view: View, device: DeviceInfo) -> tuple[bool, ...]:

@@ -108,6 +108,11 @@ class Launch:
         text = repr((source, self.definitions, self.attributes, self.resident))
         return f"{self.family}_{hashlib.blake2b(text.encode(), digest_size=10).hexdigest()}"
 
+    @property
+    def parameter_types(self) -> list[str]:
+        """As casts spell them, for callers of the body."""
+        return [each.rpartition(" ")[0].removesuffix(" restrict") for each in self.parameters]
+
     def seconds(self, device: DeviceInfo) -> float:
         """A rough duration, good enough to rank branches and to cut a plan into slices."""
         if self.stages:
@@ -117,8 +122,7 @@ class Launch:
             flops_a_unit = 2e12
         most = max(typical(view.size) for view in self.writes) if self.sparse else math.inf
         moved = sum(
-            min(typical(view.size), typical(view.storage.size), most) * view.dtype.itemsize
-            for view in (*self.reads, *self.writes)
+            min(view.footprint, most * view.dtype.itemsize) for view in (*self.reads, *self.writes)
         )
         units = max(1, min(device.compute_units, typical(self.tiles)))
         return 3e-6 + max(typical(self.flops) / flops_a_unit, moved / bytes_a_unit) / units

@@ -105,6 +105,10 @@ class Plan:
     """The size of every tensor that a kernel indexes. None may pass `MAX_ELEMENTS`."""
     scope: Scope
 
+    def device_waits(self, step: Step) -> list[int]:
+        """The step's waits that have an OpenCL event."""
+        return [index for index in step.waits if self.steps[index].queue != HOST]
+
 
 def allocations(sizes: Sequence[int], nests: Mapping[int, Sequence[int]]) -> dict[int, int]:
     """The bytes of each buffer that lies in no other, from what each one's own turns need."""

@@ -173,6 +173,11 @@ class View:
         return product(self.shape)
 
     @property
+    def footprint(self) -> int:
+        """The bytes that it typically touches. A broadcast touches no more than its storage."""
+        return min(typical(self.size), typical(self.storage.size)) * self.dtype.itemsize
+
+    @property
     def order(self) -> Order:
         """Broadcast axes keep their row-major places."""
         moving = [axis for axis, stride in enumerate(self.strides) if not same(stride, 0)]

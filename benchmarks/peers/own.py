@@ -8,7 +8,13 @@ from typing import Any
 import numpy as np
 
 from benchmarks.peers.base import Job, Runner, more, repeated, settled
-from clsched import Engine
+from clsched import Engine, Span
+
+
+def kernel_span(spans: Sequence[Span]) -> float:
+    """The seconds from the first kernel's start to the last one's end."""
+    kernels = [span for span in spans if span.kind == "launch"] or spans
+    return max(span.end for span in kernels) - min(span.start for span in kernels)
 
 
 async def request_times(engine: Engine, inputs: Mapping[str, Any], seconds: float) -> list[float]:
@@ -46,9 +52,7 @@ class Clsched(Runner):
         """From the first kernel's start to the last one's end, with any gaps between."""
 
         def measure() -> float:
-            spans = self._loop.run(self._engine.profile(self._inputs))
-            kernels = [span for span in spans if span.kind == "launch"] or spans
-            return max(span.end for span in kernels) - min(span.start for span in kernels)
+            return kernel_span(self._loop.run(self._engine.profile(self._inputs)))
 
         return repeated(measure, seconds)
 

@@ -84,10 +84,11 @@ def compile_plan(
     # A chain may write a buffer and one inside it, which OpenCL leaves undefined.
     buffers, nests = share_buffers(steps, clocks, brought, nest=device.concurrent_writes)
     if chained:
+        leaders = {storage: sharers[0] for sharers in buffers for storage in sharers}
         if device.is_cpu:
-            steps, counters = chain_on_cpu(steps, buffers, draft)
+            steps, counters = chain_on_cpu(steps, leaders, draft)
         else:
-            steps, counters = chain_steps(steps, buffers, device)
+            steps, counters = chain_steps(steps, leaders, device)
         steps, _ = add_waits(steps, dependencies(steps, device))
         buffers += tuple((storage,) for storage in counters)
     return Plan(

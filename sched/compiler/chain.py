@@ -49,10 +49,9 @@ def can_chain(action: Action, device: DeviceInfo) -> bool:
 
 
 def chain_steps(
-    steps: Sequence[Step], buffers: Sequence[Sequence[Storage]], device: DeviceInfo
+    steps: Sequence[Step], leaders: Mapping[Storage, Storage], device: DeviceInfo
 ) -> tuple[list[Step], list[Storage]]:
     """The steps for one queue, still without waits, and the chains' counters."""
-    leaders = {storage: sharers[0] for sharers in buffers for storage in sharers}
     result, counters = [], []
     for run in _runs(steps, device):
         step = steps[run.start]

@@ -49,12 +49,6 @@ def stage_function(launch: Launch) -> str:
     return render("cpu_stage.cl", {"launch": launch, "digest": digest(launch.definitions).hex()})
 
 
-def parameter_kinds(launch: Launch) -> list[str]:
-    return [
-        parameter.rpartition(" ")[0].removesuffix(" restrict") for parameter in launch.parameters
-    ]
-
-
 @define
 class _Run:
     """Consecutive steps that become one, with the arguments that a table cannot hold."""
@@ -88,11 +82,10 @@ class _Run:
 
 
 def chain_on_cpu(
-    steps: Sequence[Step], buffers: Sequence[Sequence[Storage]], draft: Draft
+    steps: Sequence[Step], leaders: Mapping[Storage, Storage], draft: Draft
 ) -> tuple[list[Step], list[Storage]]:
     """The steps of one queue, still without waits, and the chains' counters."""
     device = draft.device
-    leaders = {storage: sharers[0] for sharers in buffers for storage in sharers}
     distinct = {step.action.name for step in steps if isinstance(step.action, Launch)}
     # Kernels are built side by side, but a body that two of them need is built twice.
     most_bodies = max(_FEWEST_BODIES, -(-4 * len(distinct) // (3 * device.compute_units)))
@@ -157,7 +150,6 @@ def _kernel(bodies: Sequence[Launch], buffers: int, extents: int, device: Device
     """Its arguments are still to come."""
     context = {
         "bodies": bodies,
-        "kinds": parameter_kinds,
         "most_numbers": 1 + max(len(body.arguments) for body in bodies),
         "buffers": range(buffers),
         "extents": range(extents),

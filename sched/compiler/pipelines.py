@@ -15,7 +15,7 @@ from attrs import evolve, frozen
 
 from clsched.bands import Bands, Lines
 from clsched.codegen import Code
-from clsched.compiler.cpu_chain import can_chain_on_cpu, parameter_kinds, stage_function
+from clsched.compiler.cpu_chain import can_chain_on_cpu, stage_function
 from clsched.extent import Extent, ceil_div, typical
 from clsched.kernel import DeviceInfo, Launch
 from clsched.plan import Step, device_regions
@@ -133,7 +133,7 @@ def _fused(launches: Sequence[Launch], links: Sequence[_Link], device: DeviceInf
         return held or code.passed_on(argument)
 
     parts = [
-        _Part(each.name, each.bands, parameter_kinds(each), list(map(spelled, each.arguments)))
+        _Part(each.name, each.bands, each.parameter_types, list(map(spelled, each.arguments)))
         for each in launches
     ]
     room = View.fresh(FLOAT32, (cores, sum(link.size for link in links)))

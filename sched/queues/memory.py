@@ -80,8 +80,9 @@ class Memory:
         """Raise unless a request could run if it had the device to itself."""
         budget, name = self._device.memory_budget, self._device.name
         weights = [binding.sizes(weight.nbytes) for weight in binding.script.weights]
-        needed = sum(weights) + Capacity.of(binding).nbytes
-        largest = max([0, *weights, *Capacity.of(binding).allocations()])
+        capacity = Capacity.of(binding)
+        needed = sum(weights) + capacity.nbytes
+        largest = max([0, *weights, *capacity.allocations()])
         blamed = ModelError if sum(weights) > budget or largest in weights else InputError
         if largest > self._largest:
             raise blamed(

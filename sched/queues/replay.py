@@ -317,7 +317,7 @@ class Replay:
         assert isinstance(step.action, Upload) and step.queue != HOST
         storage, transfer = step.action.storage, slot.transfers[step.action]
         queue, staging, parts = slot.queues[step.queue], transfer.staging, slot.host[storage]
-        waits = [slot.events[n] for n in slot.device_waits(step)]
+        waits = [slot.events[n] for n in self.script.plan.device_waits(step)]
         order = (len(waits), api.handles(waits) if waits else None, None)
 
         def send(address: int, start: int, stop: int) -> None:

@@ -18,7 +18,7 @@ from clsched.plan import HOST, Download, HostCall, Plan, Upload
 from clsched.tensor import MAX_ELEMENTS, Array, Kind, Storage
 
 LARGE_BYTES = 2 << 20
-"""Copies from this size on are shared out among threads, and never made on an event loop."""
+"""Copies from this size on are never made on an event loop."""
 _BRIEF_WORK = 20_000
 
 
@@ -109,8 +109,7 @@ class Script:
         )
 
     def _bound_call(self, index: int, call: HostCall, sizes: Sizes) -> BoundCall:
-        steps = self.plan.steps
-        waits = [n for n in steps[index].waits if steps[n].queue != HOST]
+        waits = self.plan.device_waits(self.plan.steps[index])
         return BoundCall(
             partial(call.function, sizes),
             waits,

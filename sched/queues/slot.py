@@ -195,9 +195,6 @@ class Slot:
         """A pointer to a step's event."""
         return byref(self.events, index * _EVENT_BYTES)
 
-    def device_waits(self, step: Step) -> list[int]:
-        return [index for index in step.waits if self.script.plan.steps[index].queue != HOST]
-
     def _add_kernel(self, launch: Launch) -> None:
         kernel = self._kernels[launch] = self.script.programs[launch.name].kernel(launch.name)
         self._grids.setdefault((extent_key(launch.tiles), launch.threads), c_size_t())
@@ -232,7 +229,8 @@ class Slot:
         return self.handles.setdefault(storage, api.handle(self._buffers[-1]))
 
     def _step(self, step: Step, event: int | None) -> Iterator[Command]:
-        action, queue, waits = step.action, self.queues[step.queue], self.device_waits(step)
+        action, queue = step.action, self.queues[step.queue]
+        waits = self.script.plan.device_waits(step)
         awaited = self.event(waits[0]) if waits else None
         if len(waits) > 1:
             awaited = (c_void_p * len(waits))()

@@ -52,8 +52,9 @@ def merge_siblings(outputs: Mapping[str, Value]) -> dict[str, Value]:
         for value in call.inputs:
             users[value].append(call)
     siblings: defaultdict[Value, list[_Layer]] = defaultdict(list)
+    returned = set(outputs.values())
     for call in filter(_is_linear, calls):
-        layer = _layer(call, users, set(outputs.values()))
+        layer = _layer(call, users, returned)
         # A layer with an elementwise user keeps its own kernel, which that user joins.
         if not any(isinstance(user.op, Pointwise | Concat) for user in users[layer.result]):
             siblings[call.inputs[0]].append(layer)

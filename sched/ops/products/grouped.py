@@ -9,6 +9,7 @@ from clsched.codegen import lanes
 from clsched.extent import Sym, typical
 from clsched.kernel import DeviceInfo
 from clsched.ops.products import cpu
+from clsched.ops.products.groups import can_join, joined
 from clsched.ops.products.problem import Product, Variant
 from clsched.ops.sliding import Sliding, pixel_counts
 from clsched.ops.weights import WeightLayout
@@ -30,8 +31,8 @@ class Grouped:
         launch = self.sliding.launch(
             "products/depthwise",
             code,
-            _joined(problem.source),
-            problem.result.rearranged(_joined),
+            _as_one_group(problem.source),
+            problem.result.rearranged(_as_one_group),
             problem.window,
             group=(int(problem.channels), int(problem.columns)),
             flops=problem.flops,
@@ -40,33 +41,19 @@ class Grouped:
         site.emit(launch)
 
 
-def _joining(view: View) -> View | None:
+def _as_one_group(view: View) -> View:
     """(group, sample, *spatial, channel) as (sample, *spatial, the channels of all groups)."""
-    groups, *pixels, channels = view.shape
-    moved = view.transposed((*range(1, view.rank - 1), 0, view.rank - 1))
-    return moved.reshaped((*pixels, groups * channels))
-
-
-def _joined(view: View) -> View:
-    joined = _joining(view)
-    assert joined is not None
-    return joined
+    return joined(view, int(view.shape[0])).transposed(tuple(range(1, view.rank)))
 
 
 def variants(problem: Product, device: DeviceInfo) -> list[Variant]:
-    groups, inputs, outputs, result = (
-        problem.batches,
-        problem.channels,
-        problem.columns,
-        problem.result,
-    )
-    views = (problem.source, result.view, *(view for _, view in result.operands))
+    groups, inputs, outputs = problem.batches, problem.channels, problem.columns
     if (
         not (device.is_cpu and problem.window and problem.batch_rank == 1)
         or any(isinstance(extent, Sym) for extent in (groups, inputs, outputs))
         or groups == 1
         or outputs >= 2 * device.vector_width
-        or not all(view.rank == len(problem.window) + 3 and _joining(view) for view in views)
+        or not can_join(problem, int(groups))
     ):
         return []
     width = lanes(outputs, FLOAT32, device)

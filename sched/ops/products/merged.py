@@ -9,6 +9,7 @@ from attrs import evolve, frozen
 from clsched.extent import Sym, product
 from clsched.kernel import DeviceInfo, Launch
 from clsched.ops.products import tensor_cores
+from clsched.ops.products.groups import can_join, joined
 from clsched.ops.products.problem import Product, Variant
 from clsched.site import Site
 from clsched.tensor import Kind, View
@@ -44,34 +45,20 @@ class Merged:
         self.inner.lower(evolve(wide, weights=weights), site)
 
 
-def _widened(view: View, groups: int) -> View | None:
-    """(group, ..., channel) with the channels of so many groups side by side."""
-    count, *pixels, channels = view.shape
-    parted = view.reshaped((count // groups, groups, *pixels, channels))
-    moved = parted and parted.transposed((0, *range(2, view.rank), 1, view.rank))
-    return moved and moved.reshaped((count // groups, *pixels, groups * channels))
-
-
 def _merged(problem: Product, groups: int) -> Product:
     """Its weights are only a shape."""
-
-    def widened(view: View) -> View:
-        found = _widened(view, groups)
-        assert found is not None
-        return found
-
     count, columns, *taps, channels = problem.weights.shape
     shape = (count // groups, groups * columns, *taps, groups * channels)
     return evolve(
         problem,
-        source=widened(problem.source),
+        source=joined(problem.source, groups),
         weights=View.fresh(problem.weights.dtype, shape),
-        result=problem.result.rearranged(widened),
+        result=problem.result.rearranged(lambda view: joined(view, groups)),
     )
 
 
 def variants(problem: Product, device: DeviceInfo) -> list[Merged]:
-    count, channels, result = problem.batches, problem.channels, problem.result
+    count, channels = problem.batches, problem.channels
     if (
         not (device.ptx and problem.window and problem.batch_rank == 1)
         or problem.weights.storage.kind is not Kind.WEIGHT
@@ -80,10 +67,7 @@ def variants(problem: Product, device: DeviceInfo) -> list[Merged]:
     ):
         return []
     groups = next(n for n in range(_WIDE // int(channels), 0, -1) if count % n == 0)
-    views = (problem.source, result.view, *(view for _, view in result.operands))
-    if groups == 1 or not all(
-        view.rank == len(problem.window) + 3 and _widened(view, groups) for view in views
-    ):
+    if groups == 1 or not can_join(problem, groups):
         return []
     inner = tensor_cores.variants(_merged(problem, groups), device)
     return [Merged(groups, variant) for variant in inner]

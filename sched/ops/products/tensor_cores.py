@@ -159,9 +159,9 @@ class _Estimates:
         self._extents = [typical(n) for n in (problem.batches, problem.rows, problem.columns)]
         self._depths = {False: typical(problem.depth), True: typical(padded_depth(problem, dtype))}
         self._gathers = not _can_copy(problem)
-        self._source_bytes = _bytes(problem.source)
+        self._source_bytes = problem.source.footprint
         views = (problem.result.view, *(view for _, view in problem.result.operands))
-        self._result_bytes = sum(map(_bytes, views))
+        self._result_bytes = sum(view.footprint for view in views)
 
     def tiles(self, variant: TensorCores) -> int:
         batches, rows, columns = self._extents
@@ -204,10 +204,6 @@ class _Estimates:
             v.registers(self._half) <= _CHAIN_REGISTERS and 2 * local_bytes < device.local_bytes
         )
         return total + (0 if chainable else 2)  # It would need a launch of its own.
-
-
-def _bytes(view: View) -> int:
-    return min(typical(view.size), typical(view.storage.size)) * view.dtype.itemsize
 
 
 def variants(problem: Product, device: DeviceInfo) -> list[TensorCores]:
