@@ -137,8 +137,10 @@ def late_array(device, array):
     """A device array that has its contents only after the block."""
     queue, gate = device.new_queue(), cl.UserEvent(device.context)
     source, late = to_device(device.queue, array), to_device(device.queue, np.zeros_like(array))
-    late.add_event(cl.enqueue_copy(queue, late.data, source.data, wait_for=[gate]))
-    late.origin = queue, source  # Intel's runtime drops the copy if they go first.
+    # A blocking write may land after it returns, and its zeros would then replace the copy.
+    before = [gate, *source.events, *late.events]
+    late.add_event(cl.enqueue_copy(queue, late.data, source.data, wait_for=before))
+    late.origin = queue, source  # They must outlive the copy.
     try:
         yield late
     finally:
