@@ -34,12 +34,12 @@ class Outcome(Generic[_T]):
         """The loop, with asyncio's future or trio's event."""
 
     def arm(self, loop: Any) -> Awaitable[object]:
-        """Ends at the next `wake`, or at once if the outcome is set. It must be awaited."""
+        """Ends at the next `wake`, or soon if the outcome is set. It must be awaited."""
         native = isinstance(loop, asyncio.AbstractEventLoop)
         bell: Any = loop.create_future() if native else sys.modules["trio"].Event()
         self.alarm = loop, bell
         if self.done:
-            _ring([bell])
+            wake([self])  # Awaiting a future that is done would let a cancellation pass.
         return bell if native else bell.wait()  # type: ignore[no-any-return]
 
     async def wait(self) -> _T:

@@ -247,7 +247,14 @@ async def test_an_engine_says_when_it_is_not_open_and_can_be_opened_again():
                 use()
 
 
-async def test_opening_can_be_cancelled_and_tried_again():
+@pytest.mark.parametrize("ends_at_once", [False, True])
+async def test_opening_can_be_cancelled_and_tried_again(monkeypatch, ends_at_once):
+    def run_to_its_end(job):
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(job)
+
+    if ends_at_once:  # As it can on a busy machine, before the task has begun to wait.
+        monkeypatch.setattr("clsched.engine._on_new_thread", run_to_its_end)
     engine = engine_for(plus_one())
     with anyio.move_on_after(0) as scope:
         await engine.__aenter__()
