@@ -16,10 +16,10 @@ INLINE uint pack_halves(float2 pair) {
 // The low half of a local pointer is its shared-memory address.
 #define SHARED(pointer) ((uint)(size_t)(pointer))
 
-// Starts to copy 16 bytes, or writes zeros without reading if they are not `wanted`.
-INLINE void copy_start(local uchar* target, const global void* source, bool wanted) {
+// Starts to fill 16 bytes: `count` of them from the source, and the rest with zeros.
+INLINE void copy_start(local uchar* target, const global void* source, int count) {
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
-        :: "r"(SHARED(target)), "l"(source), "r"(wanted ? 16 : 0) : "memory");
+        :: "r"(SHARED(target)), "l"(source), "r"(count) : "memory");
 }
 #define copies_commit() asm volatile("cp.async.commit_group;" ::: "memory")
 #define copies_wait(pending) asm volatile("cp.async.wait_group " #pending ";" ::: "memory")

@@ -9,8 +9,8 @@ INLINE uint pack_halves(float2 pair) {
     return bits;
 }
 
-INLINE void copy_start(local uchar* target, const global void* source, bool wanted) {
-    *(local uint4*)target = wanted ? *(const global uint4*)source : 0;
+INLINE void copy_start(local uchar* target, const global void* source, int count) {
+    for (int n = 0; n < 4; ++n) ((local uint*)target)[n] = 4 * n < count ? ((const global uint*)source)[n] : 0;
 }
 #define copies_commit()
 #define copies_wait(pending)

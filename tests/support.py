@@ -34,6 +34,14 @@ def normal(rng, *shape, dtype=np.float32):
     return rng.standard_normal(shape).astype(dtype)
 
 
+def with_non_finite(rng, array, count=3):
+    """A copy with so many of each infinity, and of NaNs."""
+    spoiled = array.copy()
+    places = rng.choice(array.size, 3 * count, replace=False)
+    spoiled.flat[places] = np.repeat([np.inf, -np.inf, np.nan], count)
+    return spoiled
+
+
 def graph_of(function, *arrays, varying=(0,)):
     """The graph of `function(builder, *tensors)` and its inputs. The axes `varying` may vary.
 

@@ -7,7 +7,16 @@ from onnx.helper import make_node
 from onnx_cases import together
 from random_nodes import explicitly_padded, pick
 
-from support import CPU, GPU, TOLERANCE, assert_close, normal, onnxruntime_outputs, run
+from support import (
+    CPU,
+    GPU,
+    TOLERANCE,
+    assert_close,
+    normal,
+    onnxruntime_outputs,
+    run,
+    with_non_finite,
+)
 
 DRAWS = ["conv", "conv_transpose", "pool", "resize", "pad", "slice_", "gather"]
 SETTINGS = {
@@ -26,12 +35,14 @@ def runs_there(case, shape):
     return not pads or (np.array(pads) < attributes["kernel_shape"] * 2).all()
 
 
-def check_drawn(draw, seed, count, shape=None, **options):
+def check_drawn(draw, seed, count, shape=None, *, finite=True, **options):
     """Half of the nodes read an input, and half a computed tensor that has its channels last."""
     rng = np.random.default_rng(seed)
     rank = pick(rng, [1, 2, 2, 2, 3])
     shape = shape or (pick(rng, [1, 2, 3]), pick(rng, [3, 4, 6, 16]), *rng.integers(5, 12, rank))
     inputs = {"last": normal(rng, shape[0], *shape[2:], shape[1]), "x": normal(rng, *shape)}
+    if not finite:
+        inputs = {name: with_non_finite(rng, array, 1) for name, array in inputs.items()}
     first = [
         make_node("Tanh", ["last"], ["bounded"]),
         make_node("Transpose", ["bounded"], ["t"], perm=np.argsort([0, *range(2, len(shape)), 1])),
@@ -53,6 +64,12 @@ def test_attributes(draw, setting):
     check_drawn(
         draw, [DRAWS.index(draw), list(SETTINGS).index(setting)], count, **SETTINGS[setting]
     )
+
+
+@pytest.mark.parametrize("setting", ["cpu", "gpu"])
+@pytest.mark.parametrize("draw", ["conv", "conv_transpose"])
+def test_infinities_and_nans(draw, setting):
+    check_drawn(draw, list(SETTINGS).index(setting), 2, finite=False, **SETTINGS[setting])
 
 
 @pytest.mark.oclgrind

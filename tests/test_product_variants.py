@@ -15,7 +15,17 @@ from clsched.ops.products.vectors import Vectors
 from clsched.ops.products.winograd import Winograd
 from clsched.ops.products.winograd_fused import FusedWinograd
 from clsched.ops.sliding import Sliding
-from support import CPU, GPU, SMALL_GPU, check, graph_of, launches, normal, plan_for
+from support import (
+    CPU,
+    GPU,
+    SMALL_GPU,
+    check,
+    graph_of,
+    launches,
+    normal,
+    plan_for,
+    with_non_finite,
+)
 
 SMALL_TILE = next(shape for shape in SHAPES if shape.threads <= 32)
 
@@ -161,6 +171,32 @@ def test_narrow_groups(rng, force, width, inputs, outputs, kernel, settings):
     force(Grouped(Sliding(width, 3)))
     source, weights = (2, 8 * inputs, 4, 7)[: 2 + len(kernel)], (8 * outputs, inputs, *kernel)
     check_conv(rng, source, weights, groups=8, facts=CPU, varying=(0, 2), **settings)
+
+
+@pytest.mark.oclgrind
+@pytest.mark.filterwarnings("ignore:invalid value")
+@pytest.mark.parametrize(
+    ("variant", "facts", "groups"),
+    [
+        *((variant, facts, 1) for variant, facts in GENERAL),
+        (Winograd((4, 4), Blocked(1, 1)), SMALL_GPU, 1),
+        (Winograd((2, 4), Vectors(3, 2, 4)), CPU, 1),
+        (FusedWinograd((4, 4), Vectors(3, 2, 4), blocks=2), CPU, 1),
+        (Depthwise(Sliding(4, 3)), CPU, 8),
+        (Grouped(Sliding(4, 3)), CPU, 4),
+    ],
+    ids=lambda value: "" if isinstance(value, dict) else repr(value),
+)
+def test_infinities_and_nans_reach_only_their_own_windows(rng, force, variant, facts, groups):
+    force(variant)
+    weights, bias = normal(rng, 8, 8 // groups, 3, 3), normal(rng, 8)
+
+    def model(g, x, other):
+        y = g.conv(x.transpose(0, 3, 1, 2), weights, bias, pads=1, groups=groups)
+        return y.transpose(0, 2, 3, 1) + other
+
+    source = with_non_finite(rng, normal(rng, 2, 9, 7, 8), 2)
+    check(model, source, normal(rng, *source.shape), facts=facts)
 
 
 @pytest.mark.parametrize("width", [4, 8])

@@ -16,8 +16,9 @@ from clsched.ops import attending, products
 from clsched.ops.attending import tensor_cores as attention_kernels
 from clsched.ops.attention import Attention
 from clsched.ops.products import tensor_cores as product_kernels
+from clsched.ops.products.merged import Merged
 from clsched.ops.products.tensor_cores import TensorCores
-from support import check, graph_of, launches, normal, plan_for, reference, run
+from support import check, graph_of, launches, normal, plan_for, reference, run, with_non_finite
 
 TOLERANCE = {"fp32": 1.5e-6, "fp16": 3e-3}
 HOPPER = DeviceInfo(compute_units=132, max_threads=1024, local_bytes=227 * 1024, ptx=90)
@@ -121,6 +122,27 @@ def test_narrow_groups_are_merged(inputs, outputs, precision, nvidia, rng):
     x = normal(rng, 2, 5, 7, 12 * inputs)
     (candidates, *_) = plan_for(*graph_of(network, x), HOPPER).decisions.values()
     assert candidates[0].startswith("Merged(groups=6")
+    check(network, x, facts=nvidia, precision=precision, tolerance=TOLERANCE[precision])
+
+
+@pytest.mark.filterwarnings("ignore:invalid value")
+@pytest.mark.parametrize(
+    ("channels", "groups", "precision"),
+    [(3, 1, "fp16"), (2, 1, "fp32"), (48, 12, "fp16"), (18, 6, "fp32"), (4, 2, "fp16")],
+)
+def test_no_filling_meets_an_infinity(
+    channels, groups, precision, nvidia, native, monkeypatch, rng
+):
+    """Paired pixels make an even number of taps, and merged groups are zero off the diagonal."""
+    inner = TensorCores(64, 32, 4, 2, 3, splits=1 + (groups == 12), aligns=channels < 48)
+    force(monkeypatch, products, Merged(min(groups, 6), inner) if groups > 1 else inner, native)
+    weights = normal(rng, 48, channels // groups, 3, 3) / 4
+
+    def network(g, x):
+        y = g.conv(x.transpose(0, 3, 1, 2), weights, groups=groups, strides=(1, 2), pads=1)
+        return y.transpose(0, 2, 3, 1) * 2
+
+    x = with_non_finite(rng, normal(rng, 2, 7, 13, channels))
     check(network, x, facts=nvidia, precision=precision, tolerance=TOLERANCE[precision])
 
 

@@ -19,7 +19,7 @@ for (int {{ name }} = 0; {{ name }} < {{ count }}; ++{{ name }})
     local uchar* place = {{ target }} + cell / {{ pieces }} * {{ pitch }} + cell % {{ pieces }} * 16;
     if (cell >= {{ count * pieces }}) break;
 {% if in_chunks(source.view) %}
-    copy_start(place, {{ source.pointer }} + ({{ source.offset("batch", "at", "d") }}), at < {{ end }} && d < {{ extent }});
+    copy_start(place, {{ source.pointer }} + ({{ source.offset("batch", "at", "d") }}), at < {{ end }} && d < {{ extent }} ? 16 : 0);
 {% else %}
 {% if extent % chunk %}
     const float{{ chunk }} cells = (float{{ chunk }})({% for e in range(chunk) %}at < {{ end }} && d + {{ e }} < {{ extent }} ? {{ source.load("batch", "at", "d + %d" % e) }} : 0{{ "" if loop.last else ", " }}{% endfor %});

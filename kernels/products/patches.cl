@@ -1,4 +1,5 @@
 {# Winograd's transforms of one patch. Import it with context: it needs Patches.context and `width`. #}
+{% from "products/plain_sum.cl" import plain_sum with context %}
 {% set vector = "float" ~ (width if width > 1 else "") %}
 {% set down, across = patches.filters %}
 {# A CPU has too few registers for a patch, and loops are quicker to compile. #}
@@ -50,15 +51,29 @@ const int top = y - {{ code.number(rows.before) }}, left = x - {{ code.number(co
 {% endcall %}
 {% endmacro %}
 
-{# Writes a located patch to `out` at `column`. caller(point) is the sum at each point. #}
+{# Writes a located patch to `out` at `column`. caller(point) is the sum at each point.
+   The transforms spread an infinity or a NaN over the patch, which is then made again from `source`
+   and `plain_weights`. #}
 {% macro transform_results() %}
 {% set load, rows, columns = caller, problem.window[0], problem.window[1] %}
+{{ vector }} zero_if_finite = 0;
 {% call(step, i, j, value) both_axes(down.results, across.results, (down.points, across.points), patches.outputs) %}
 {% if step == "load" %}
 {{ load("i * %d + %d" % (across.points, j)) }}
 {% else %}
+zero_if_finite += {{ value }} * 0;
 if (y + {{ i }} < {{ rows.outputs }} && x + j < {{ columns.outputs }})
     {{ out.store(value, 0, "sample", "y + %d" % i, "x + j", "column", width=width) }}
 {% endif %}
 {% endcall %}
+if ({{ "any" if width > 1 else "" }}(isnan(zero_if_finite)))
+#pragma unroll 1
+    for (int n = 0; n < {{ patches.outputs[0] * patches.outputs[1] }}; ++n) {
+        const int o0 = y + n / {{ patches.outputs[1] }}, o1 = x + n % {{ patches.outputs[1] }};
+        if (o0 >= {{ rows.outputs }} || o1 >= {{ columns.outputs }}) continue;
+{% call plain_sum(0, 0, problem.channels, width, mending=true) %}
+        {{ plain_weights.load("tap", "channel", "column", width=width) }}
+{% endcall %}
+        {{ out.store("total", 0, "sample", "o0", "o1", "column", width=width) }}
+    }
 {% endmacro %}

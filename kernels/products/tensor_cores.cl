@@ -1,6 +1,8 @@
 {# A tile of the implicit GEMM. Local memory holds a ring of stages; a stage has a line of 128 bytes
    of the reduction for each row and each column. A line's 16-byte chunks are swizzled by its number,
    which keeps ldmatrix free of bank conflicts and is the layout that wgmma reads. #}
+{% from "window.cl" import positions with context %}
+{% from "products/plain_sum.cl" import plain_sum with context %}
 {% set v = variant %}
 {% set chunk = line // 8 %}
 {% set stage_bytes = (v.rows + v.columns) * 128 %}
@@ -63,11 +65,16 @@ for (int j = 0; j < {{ column_blocks }}; ++j)
 {
     const int k = ({{ step }}) * {{ line }} + (thread & 7) * {{ chunk }};
     {{ locate("k") }}
+{% if problem.last_tap_halved %}
+    const int real_bytes = (uint)k / {{ chunk }} % {{ window[-1].taps }} == {{ window[-1].taps - 1 }} ? 8 : 16;
+{% else %}
+    const int real_bytes = 16;
+{% endif %}
 #pragma unroll
     for (int i = 0; i < {{ own_rows }}; ++i)
         if ({{ "true" if v.rows % pass_lines == 0 else "own_line + i * %d < %d" % (pass_lines, v.rows) }})
             copy_start({{ stage }} + own_chunk + i * {{ pass_lines * 128 }},
-                {{ source.pointer }} + (origin[i] + shift), (inside[i] & needs) == needs);
+                {{ source.pointer }} + (origin[i] + shift), (inside[i] & needs) == needs ? real_bytes : 0);
 }
 {% endif %}
 {% endmacro %}
@@ -77,7 +84,7 @@ for (int j = 0; j < {{ column_blocks }}; ++j)
 for (int i = 0; i < {{ own_columns }}; ++i)
     if ({{ "true" if v.columns % pass_lines == 0 else "own_line + i * %d < %d" % (pass_lines, v.columns) }})
         copy_start({{ stage }} + {{ v.rows * 128 }} + own_chunk + i * {{ pass_lines * 128 }},
-            {{ weights.pointer }} + (packed[i] + ({{ step }}) * {{ problem.columns * line }}), true);
+            {{ weights.pointer }} + (packed[i] + ({{ step }}) * {{ problem.columns * line }}), 16);
 {% endmacro %}
 
 {# The epilogue's operands, a few runs at a time and unconditionally, so that their latencies overlap. #}
@@ -299,6 +306,33 @@ for (int n = 0; n < {{ v.splits }}; ++n)
         if ({{ real }}) {{ set_sum4("i", "j", "%s + load_shared_result(parts + (n * %d + i * %d + j) * %d)" % (sum4("i", "j"), blocks, column_blocks, threads)) }}
 {% endif %}
 
+{# Declares the place of the n-th of a work-item's results. #}
+{% macro locate_result() %}
+const int i = n / {{ runs * 2 * run }}, g = n / {{ 2 * run }} % {{ runs }}, h = n / {{ run }} % 2, e = n % {{ run }};
+const int row = own_row + i * {{ 16 * v.warps_down }} + 8 * h, column = own_column + g * {{ 4 * run }} + e;
+{% endmacro %}
+{% if problem.block %}
+// An infinity or a NaN has reached the other groups through the zeros between them.
+float4 zero_if_finite = 0;
+{{ each_block() }} zero_if_finite += {{ sum4("i", "j") }} * 0;
+if (any(isnan(zero_if_finite))) {
+#pragma unroll 1
+    for (int n = 0; n < {{ row_blocks * runs * 2 * run }}; ++n) {
+        {{ locate_result() }}
+        if (row >= {{ problem.rows }} || column >= {{ problem.columns }}) continue;
+{% set position = code.unravel("row", problem.row_shape) %}
+{% set term = "(tap * %d + channel)" % problem.channels %}
+        const int sample = {{ position[0] }}, first = column / {{ problem.block[1] }} * {{ problem.block[0] }};
+        {{ positions(position[1:]) }}
+{% call plain_sum("batch", "first", "first + %d" % problem.block[0], mending=true) %}
+        {{ weights.load("batch", "%s / %d" % (term, line), "column", "%s %% %d" % (term, line)) }}
+{% endcall %}
+        {{ out.store("total", "batch", "row", "column") }}
+    }
+    return;
+}
+{% endif %}
+
 {% macro sums(i, h, g) %}(float{{ run }})({% for n in range(run) %}sum[{{ i }}][({{ g }}) * {{ 2 * run }} + {{ n // 2 * 4 + n % 2 }} + 2 * ({{ h }})]{{ "" if loop.last else ", " }}{% endfor %}){% endmacro %}
 {% if whole_runs %}
 #pragma unroll
@@ -318,8 +352,7 @@ for (int g = 0; g < {{ runs }}; g += {{ together }}) {
 {% else %}
 #pragma unroll
 for (int n = 0; n < {{ row_blocks * runs * 2 * run }}; ++n) {
-    const int i = n / {{ runs * 2 * run }}, g = n / {{ 2 * run }} % {{ runs }}, h = n / {{ run }} % 2, e = n % {{ run }};
-    const int row = own_row + i * {{ 16 * v.warps_down }} + 8 * h, column = own_column + g * {{ 4 * run }} + e;
+    {{ locate_result() }}
     if (row < {{ problem.rows }} && column < {{ problem.columns }})
         {{ out.store("sum[i][g * %d + e / 2 * 4 + e %% 2 + 2 * h]" % (2 * run), "batch", "row", "column") }}
 }

@@ -13,7 +13,7 @@ from attrs import evolve, field, frozen
 from clsched.errors import ModelError, ShapeError
 from clsched.extent import Extent, ceil_div
 from clsched.formula import Result
-from clsched.graph import Value
+from clsched.graph import Value, constant
 from clsched.ops.conv import (
     Conv,
     Convolution,
@@ -27,7 +27,7 @@ from clsched.ops.conv import (
 )
 from clsched.ops.pad import Pad
 from clsched.ops.products import Product, lower_product
-from clsched.ops.views import Expand, Reshape, Take, Transpose
+from clsched.ops.views import Concat, Expand, Reshape, Take, Transpose
 from clsched.ops.window import (
     Axis,
     Padding,
@@ -150,7 +150,7 @@ def _tiles(window: Window) -> bool:
 def _phases_as_channels(
     source: Value, weights: Value, bias: Sequence[Value], window: Window, groups: int
 ) -> Value:
-    """One convolution that has each output channel once for each phase, interleaved after it."""
+    """Convolutions that have each output channel once for each phase, interleaved after them."""
     rank, strides = len(window), [axis.stride for axis in window]
     taps = [-(-axis.taps // axis.stride) for axis in window]
     channels, outputs = weights.shape[0] // groups, weights.shape[1]
@@ -158,19 +158,41 @@ def _phases_as_channels(
     whole = Pad([0] * weights.rank, [0, 0, *missing])(weights)
     split = Reshape((groups, channels, outputs, *_interleaved(taps, strides)))(whole)
     tap_axes, phase_axes = range(3, 3 + 2 * rank, 2), range(4, 4 + 2 * rank, 2)
-    for number, count in zip(tap_axes, taps, strict=True):
-        split = Take(number, count - 1, count, -1)(split)
-    columns = (groups, *strides, outputs)
-    filters = Reshape((-1, channels, *taps))(Transpose((0, *phase_axes, 2, 1, *tap_axes))(split))
-    spread = (Expand(columns)(Reshape((groups, *[1] * rank, outputs))(each)) for each in bias)
-    after = (
+    after = [
         max(0, int(ceil_div(a.before + a.outputs - a.extent * a.stride, a.stride))) for a in window
-    )
-    conv = Conv(pads=(*(count - 1 for count in taps), *after), groups=groups)
-    blocks = conv(source, filters, *map(Reshape((-1,)), spread))
-    batch, _, *places = blocks.shape
+    ]
+    batch = source.shape[0]
+    places = [axis.extent + extra for axis, extra in zip(window, after, strict=True)]
+    offsets = [Reshape((groups, *[1] * rank, outputs))(each) for each in bias]
+
+    def blocks(part: Value, done: int) -> Value:
+        """(N, group, *phases, O, *places) for some phases of the first `done` axes."""
+        if done < rank:
+            # Later phases have a tap fewer. A zero in its place would make NaNs of infinities.
+            fewer, longer = divmod(window[done].taps, strides[done])
+            runs = ((0, longer, fewer + 1), (longer, strides[done] - longer, fewer))
+            pieces = [
+                Take(tap_axes[done], max(count - 1, 0), count, -1)(
+                    Take(phase_axes[done], first, phases)(part)
+                )
+                for first, phases, count in runs
+                if phases
+            ]
+            return Concat(2 + done)(*(blocks(piece, done + 1) for piece in pieces))
+        counts = [int(part.shape[axis]) for axis in tap_axes]
+        columns = (groups, *(part.shape[axis] for axis in phase_axes), outputs)
+        if 0 in counts:
+            offset = offsets[0] if offsets else constant(np.zeros(1), source.dtype)
+            flat = Reshape((*offset.shape, *[1] * rank))(offset)
+            return Expand((batch, *columns, *places))(flat)
+        filters = Transpose((0, *phase_axes, 2, 1, *tap_axes))(part)
+        conv = Conv(pads=(*(count - 1 for count in counts), *after), groups=groups)
+        spread = (Reshape((-1,))(Expand(columns)(offset)) for offset in offsets)
+        sums = conv(source, Reshape((-1, channels, *counts))(filters), *spread)
+        return Reshape((batch, *columns, *places))(sums)
+
     order = (0, 1, 2 + rank, *_interleaved(range(3 + rank, 3 + 2 * rank), range(2, 2 + rank)))
-    result = Transpose(order)(Reshape((batch, *columns, *places))(blocks))
+    result = Transpose(order)(blocks(split, 0))
     result = Reshape((batch, groups * outputs, *map(mul, places, strides)))(result)
     for number, axis in enumerate(window, 2):
         result = Take(number, axis.before, axis.outputs)(result)

@@ -71,6 +71,9 @@ class WeightLayout:
         return math.prod(extent or 1 for extent in inner)
 
 
+COLUMNS_LAST = WeightLayout((("k", None), ("i", None), ("g", None), ("o", None)))
+
+
 @frozen
 class ConvertConvWeights(Primitive):
     """Packs OHWI weights (any number of kernel axes) into `layout`."""

@@ -26,7 +26,7 @@ def is_in_chunks(source: View, dtype: DType) -> bool:
 
 def pixels_a_chunk(problem: Product, dtype: DType) -> int:
     """Two neighbours share a chunk if they fit, and the window moves by whole pairs."""
-    if not problem.window or isinstance(problem.channels, Sym):
+    if not problem.window or problem.block or isinstance(problem.channels, Sym):
         return 1
     last = problem.window[-1]
     paired = last.stride % 2 == 0 and last.dilation == 1 and not isinstance(last.before, Sym)
@@ -55,7 +55,8 @@ def in_chunks(problem: Product, site: Site, dtype: DType) -> Product:
     weights = problem.weights
     if pixels > 1 or not same(source.shape[-1], problem.channels):
         weights = _padded(site, weights, dtype, pixels, 0)
-    return evolve(problem, source=source, weights=weights, window=window)
+    halved = pixels > 1 and problem.window[-1].taps % pixels > 0
+    return evolve(problem, source=source, weights=weights, window=window, last_tap_halved=halved)
 
 
 def _padded(site: Site, view: View, dtype: DType, pixels: int, lead: int) -> View:

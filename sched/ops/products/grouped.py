@@ -12,11 +12,10 @@ from clsched.ops.products import cpu
 from clsched.ops.products.groups import can_join, joined
 from clsched.ops.products.problem import Product, Variant
 from clsched.ops.sliding import Sliding, pixel_counts
-from clsched.ops.weights import WeightLayout
+from clsched.ops.weights import COLUMNS_LAST
 from clsched.site import Site
 from clsched.tensor import FLOAT32, View
 
-_LAYOUT = WeightLayout((("k", None), ("i", None), ("g", None), ("o", None)))
 _MOST_PIXELS = 14
 
 
@@ -36,7 +35,7 @@ class Grouped:
             problem.window,
             group=(int(problem.channels), int(problem.columns)),
             flops=problem.flops,
-            weights=code.read(problem.pack_weights(site, _LAYOUT, FLOAT32), (0, 1), (2, 3)),
+            weights=code.read(problem.pack_weights(site, COLUMNS_LAST, FLOAT32), (0, 1), (2, 3)),
         )
         site.emit(launch)
 

@@ -54,6 +54,7 @@ def _merged(problem: Product, groups: int) -> Product:
         source=joined(problem.source, groups),
         weights=View.fresh(problem.weights.dtype, shape),
         result=problem.result.rearranged(lambda view: joined(view, groups)),
+        block=(int(channels), int(columns)),
     )
 
 

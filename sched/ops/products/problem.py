@@ -38,6 +38,13 @@ class Product:
     """Whether operands may be rounded to halves. Sums are in float32 all the same."""
     exact: bool = False
     """Whether sums of small whole numbers must come out exactly, which rules out Winograd."""
+    last_tap_halved: bool = False
+    """Whether only the first half of the channels is real at the last tap of the last axis."""
+    block: tuple[int, int] | None = None
+    """The channels and columns of each block on the weights' diagonal, if all else is filling.
+
+    Filling is zero, but must not meet the source all the same: zero times infinity is NaN.
+    """
 
     @property
     def batches(self) -> Extent:

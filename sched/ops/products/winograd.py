@@ -6,13 +6,13 @@ from typing import Any
 
 from attrs import field, frozen
 
-from clsched.codegen import Code, lanes
+from clsched.codegen import Access, Code, lanes
 from clsched.extent import Extent, Sym, ceil_div, product, same, typical
 from clsched.formula import Result
 from clsched.kernel import Launch
 from clsched.ops.products.minimal_filter import MinimalFilter, minimal_filter, transformed
 from clsched.ops.products.problem import Product, Variant
-from clsched.ops.weights import WeightLayout, packed
+from clsched.ops.weights import COLUMNS_LAST, WeightLayout, packed
 from clsched.site import Site
 from clsched.tensor import FLOAT32, DType, View
 
@@ -58,6 +58,11 @@ class Patches:
         shape = (self.points, problem.columns, problem.channels)
         weights = View(problem.weights.storage, shape, (0, 0, 0))
         return Transformed(cells, weights, Result(sums, FLOAT32), 1, patches=self)
+
+    def plain_weights(self, site: Site, code: Code) -> Access:
+        """With the coordinates tap, channel and column."""
+        weights = self.problem.pack_weights(site, COLUMNS_LAST, self.problem.weights.dtype)
+        return code.read(weights, (0,), (1,), (2, 3))
 
     def context(self) -> dict[str, Any]:
         """What the macros of patches.cl need."""
@@ -113,8 +118,13 @@ class Winograd:
         site.emit(_launch("cells", code, patches, problem.channels, source=source, cells=cells))
         self.inner.lower(products, site)
         code = site.code()
-        sums, out = code.read(products.result.view), code.result(problem.result)
-        site.emit(_launch("results", code, patches, problem.columns, sums=sums, out=out))
+        operands = {
+            "sums": code.read(products.result.view),
+            "source": problem.read_source(code),
+            "plain_weights": patches.plain_weights(site, code),
+            "out": code.result(problem.result),
+        }
+        site.emit(_launch("results", code, patches, problem.columns, **operands))
 
 
 def _launch(name: str, code: Code, patches: Patches, channels: Extent, **context: Any) -> Launch:

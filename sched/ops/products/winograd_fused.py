@@ -55,6 +55,7 @@ class FusedWinograd:
             sum_pitch=sum_pitch,
             source=problem.read_source(code),
             weights=code.read(weights),
+            plain_weights=patches.plain_weights(site, code),
             out=code.result(problem.result),
             **patches.context(),
         )
