@@ -1,9 +1,11 @@
 """Loading ONNX files: however they are stored, and with the cause named when they are no good."""
 
+import gc
 import gzip
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -11,7 +13,7 @@ import pytest
 from onnx import TensorProto, helper, numpy_helper
 from onnx.helper import make_node
 
-from clsched import ModelError
+from clsched import ModelError, spill
 from clsched.onnx import load
 from support import assert_close, normal, onnx_model, reference, run
 
@@ -65,6 +67,50 @@ def test_later_changes_to_the_source_do_not_reach_the_graph(tmp_path):
     contents[:] = bytes(len(contents))
     for graph in graphs:
         assert_close(reference(graph, X)["y"], X["x"] @ WEIGHTS)
+
+
+@pytest.fixture
+def temporary(tmp_path, monkeypatch):
+    """The folder in which even small models are kept on disk, a few tensors to a file."""
+    if sys.platform != "linux":
+        pytest.skip("reads /proc")
+    (folder := tmp_path / "temporary").mkdir()
+    monkeypatch.setattr("tempfile.tempdir", str(folder))
+    monkeypatch.setattr(spill, "_KEPT_BYTES", 0)
+    monkeypatch.setattr(spill, "_FILE_BYTES", 20_000)
+    monkeypatch.setattr(spill, "_PIECE_BYTES", 1000)
+    return folder
+
+
+def mappings_in(folder):
+    gc.collect()
+    return Path("/proc/self/maps").read_text().count(str(folder))
+
+
+@pytest.mark.parametrize(("external", "files"), [(False, 1), (True, 3)])
+def test_weights_on_disk_are_private_and_go_with_the_graph(
+    tmp_path, temporary, rng, external, files
+):
+    weights = {f"w{n}": normal(rng, 3, 501) for n in range(7)}
+    nodes = [make_node("Sum", [*weights], ["w"]), make_node("MatMul", ["x", "w"], ["y"])]
+    path = tmp_path / "m.onnx"
+    model = onnx_model(nodes, X, constants=weights)
+    onnx.save(model, path, save_as_external_data=external, location="m.data")
+    graph = load(path, on_disk=True)
+    for original in tmp_path.glob("m.*"):
+        original.write_bytes(b"")
+    assert_close(reference(graph, X)["y"], X["x"] @ sum(weights.values()))
+    spill.release_pages()
+    assert_close(reference(graph, X)["y"], X["x"] @ sum(weights.values()))
+    assert (mappings_in(temporary), [*temporary.iterdir()]) == (files, [])
+    del graph
+    assert mappings_in(temporary) == 0
+
+
+def test_a_model_loads_without_a_temporary_folder(tmp_path, temporary):
+    temporary.rmdir()
+    graph = load(written(tmp_path / "m.onnx", product()), on_disk=True)
+    assert_close(reference(graph, X)["y"], X["x"] @ WEIGHTS)
 
 
 def test_a_plain_model_loads_without_the_onnx_package(tmp_path):

@@ -199,7 +199,7 @@ class Engine:
         from clsched.device import open_device
 
         def open_early() -> None:
-            """Drivers start while the rest is imported and read. The model reports any error."""
+            """Drivers start while the rest is imported. The model reports any error."""
             with suppress(DeviceError):
                 for choice in self._settings.devices:
                     open_device(choice)

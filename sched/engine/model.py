@@ -44,8 +44,9 @@ class Model:
         """Blocks."""
         start = time.perf_counter()
         self.settings = settings
-        self.graph = source if isinstance(source, Graph) else onnx.load(source)
         devices = list(dict.fromkeys(map(open_device, settings.devices)))
+        on_disk = any(device.is_cpu for device in devices)
+        self.graph = source if isinstance(source, Graph) else onnx.load(source, on_disk=on_disk)
         stem = Path(source).stem if isinstance(source, str | os.PathLike) else self.graph.name
         self.name = settings.name or stem
         self.runners = [self._runner(device) for device in devices]

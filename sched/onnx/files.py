@@ -3,11 +3,10 @@
 import os
 from pathlib import Path
 
-import numpy as np
-
 from clsched.errors import ModelError
 from clsched.onnx.messages import ModelProto
 from clsched.onnx.wire import WireError, decode
+from clsched.spill import Copies
 
 _LFS_POINTER = b"version https://git-lfs"
 _FETCH_IT = "it is a Git LFS pointer; fetch the data with `git lfs pull`"
@@ -30,7 +29,7 @@ _LATER_MARKS = {
 }
 
 
-def read_file(path: Path, offset: int = 0, length: int | None = None) -> memoryview:
+def read_file(path: Path, copies: Copies, offset: int = 0, length: int | None = None) -> memoryview:
     """A private copy of a regular file, or of a part of it."""
     try:
         if not path.is_file():
@@ -41,10 +40,9 @@ def read_file(path: Path, offset: int = 0, length: int | None = None) -> memoryv
             size = file.seek(0, 2)
             length = max(size - offset, 0) if length is None else length
             if offset + length <= size:
-                file.seek(offset)
-                contents = np.empty(length, np.uint8).data
-                if file.readinto(contents) == length:
-                    return contents.toreadonly()
+                contents = copies.read(file, offset, length)
+                if len(contents) == length:
+                    return contents
     except (OSError, ValueError) as error:
         raise ModelError(str(error)) from error
     raise ModelError(f"it is cut short: {size} bytes, where {offset + length} are needed")

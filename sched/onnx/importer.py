@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterable, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 from attrs import define, evolve, field, frozen
@@ -42,11 +41,10 @@ _UNUSABLE_BODIES = {"Bernoulli", "ai.onnx.preview::FlexAttention"}
 """They would fail too late, since a body is only built once its inputs' types are known."""
 
 
-def convert_model(model: ModelProto, path: Path | None) -> Graph:
-    """`path` is the model's file, beside which its external data lies."""
+def convert_model(model: ModelProto, store: TensorStore) -> Graph:
     assert model.graph is not None
     functions = {(_domain(f.domain), f.name, f.overload): f for f in model.functions}
-    importer = _Importer(TensorStore(path), functions)
+    importer = _Importer(store, functions)
     if importer.count(model.graph.node, 0) > MAX_NODES:
         raise ModelError(f"with its functions inlined it has over {MAX_NODES} nodes")
     try:

@@ -14,6 +14,7 @@ from clsched.onnx.files import external_file, read_file
 from clsched.onnx.messages import SparseTensorProto, TensorProto
 from clsched.onnx.wire import integer_array
 from clsched.ops.converter import numpy_dtype
+from clsched.spill import Copies
 from clsched.tensor import MAX_ELEMENTS, Array
 
 _PACKED_PREFIXES = ("int2", "uint2", "int4", "uint4", "float4", "float6")
@@ -25,8 +26,10 @@ _COPIED_BYTES = 4096
 class TensorStore:
     """Finds the data of one model's tensors."""
 
-    def __init__(self, path: Path | None = None) -> None:
+    def __init__(self, path: Path | None = None, copies: Copies | None = None) -> None:
+        """`path` is the model's file, beside which its external data lies."""
         self._path = path
+        self._copies = copies or Copies()
         self._external: dict[tuple[Path, int, int | None], memoryview] = {}
         self._bytes_read = Counter[Path]()
 
@@ -90,7 +93,7 @@ class TensorStore:
         key = (path, offset, length)
         if key not in self._external:
             try:
-                self._external[key] = read_file(path, offset, length)
+                self._external[key] = read_file(path, self._copies, offset, length)
                 self._bytes_read[path] += len(self._external[key])
                 if self._bytes_read[path] > path.stat().st_size:
                     raise ModelError("the tensors in it overlap")

@@ -9,7 +9,8 @@ import pyopencl as cl
 
 from clsched.device import Device, api
 from clsched.kernel import Launch
-from clsched.queues.script import Binding, weights_of
+from clsched.queues.script import LARGE_BYTES, Binding, weights_of
+from clsched.spill import release_pages
 from clsched.tensor import Storage
 
 
@@ -49,9 +50,12 @@ class Recipe:
                     queue, api.handle(buffer), 1, *region, 0, None, None
                 )
                 api.check(status, "uploading weights")
+                if nbytes >= LARGE_BYTES:
+                    release_pages()
             for source in spent:
                 buffers.pop(source).release()  # OpenCL keeps it until its readers have ended.
         api.finish(queue)
+        release_pages()
 
     def _add(self, weight: Storage, present: Container[bytes | None]) -> None:
         if weight.key in present:
