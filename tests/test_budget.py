@@ -3,14 +3,26 @@
 import gc
 import tracemalloc
 
+import anyio
 import numpy as np
 import pytest
 from onnx.helper import make_node
-from traffic import assert_adds_one, calling, filled, model_of, own_device, plus_one, until
+from traffic import (
+    PATIENCE,
+    assert_adds_one,
+    calling,
+    filled,
+    model_of,
+    own_device,
+    plus_one,
+    until,
+)
 
 import clsched
 from clsched.engine import plans
+from clsched.ops.custom import HostStep
 from clsched.ops.views import Expand
+from clsched.queues import memory
 from support import GPU, assert_close, engine_for, normal, onnx_model, reference
 
 pytestmark = [pytest.mark.anyio, pytest.mark.parametrize("anyio_backend", ["asyncio"])]
@@ -115,6 +127,22 @@ async def test_requests_take_turns_when_there_is_room_for_only_one(device):
                 await calls.start(engine, filled(number, 1 << 16))
         assert held(engine) <= device.memory_budget
     assert [outputs["y"].max() for outputs in calls.endings] == list(range(1, 13))
+
+
+async def test_a_host_step_that_needs_its_own_requests_memory_does_not_hang(device, monkeypatch):
+    monkeypatch.setattr(memory, "_STALL_SECONDS", 0.05)
+
+    async def nested(x):
+        return (await inner.run({"x": x}))["y"]
+
+    graph = model_of(lambda g, x: g.apply(HostStep(nested), x * 2) * 2)
+    inner, outer = (engine_for(each, device=device) for each in (plus_one(), graph))
+    async with inner, outer:
+        await outer.run(filled(0, 1 << 16))
+        device.memory_budget = held(outer) - 1
+        with anyio.fail_after(PATIENCE), pytest.raises(clsched.Overloaded, match="host steps"):
+            await outer.run(filled(0, 1 << 16 | 1))
+        assert (await outer.run(filled(1)))["y"].tolist() == [[6] * 4]
 
 
 async def test_what_exceeds_the_budget_is_refused_and_the_rest_goes_on(rng, device):

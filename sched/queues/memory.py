@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import threading
+import time
 import weakref
 from collections import Counter, deque
 from collections.abc import Callable, Iterable
@@ -25,6 +26,8 @@ _IDLE_SLOTS = 256
 _IDLE_SHARE = 8
 """Idle slots, the latest few aside, keep at most one part in this many of the budget."""
 _SPARED_SLOTS = 4
+_STALL_SECONDS = 10.0
+"""How long to wait for slots that users' host steps hold, since those may await the waiter."""
 
 
 @define
@@ -64,6 +67,8 @@ class Memory:
         self._idle: dict[Slot, None] = {}
         """The least recently used first."""
         self._lent = 0
+        self._stalled: float | None = None
+        """Since when requests have been waiting for room, with no slot given back."""
         self._bytes = Counter[str]()
         self._dropped: deque[int] = deque()
         """The sizes of collected outputs. The collector can run under any lock, so takes none."""
@@ -131,6 +136,7 @@ class Memory:
                 self._free(slot)
             if slot.script.retired:
                 self._evict(slot.script)
+            self._stalled = None
             if self._short:
                 self._returned.notify_all()
         self._sweep_soon()
@@ -262,16 +268,27 @@ class Memory:
                 log("info", "evicted a plan's weights", device=self._device.name)
                 self._evict(unused[0])
             elif wait and self._lent:
-                self._short = True
-                self._returned.wait()
-                self._short = False
+                self._await_return(nbytes)
             else:
-                raise Overloaded(
-                    f"{_size(nbytes)} more are needed on {self._device.name}, but "
-                    f"{_size(self._used())} of its memory budget of "
-                    f"{_size(self._device.memory_budget)} are in use. "
-                    "Drop outputs that were kept on the device, or raise the budget."
-                )
+                raise self._shortage(nbytes, "Drop outputs that were kept on the device")
+
+    def _await_return(self, nbytes: int) -> None:
+        patience = None
+        if all(script.calls_user for script, each in self._residents.items() if each.lent):
+            self._stalled = self._stalled or time.monotonic()
+            patience = self._stalled + _STALL_SECONDS - time.monotonic()
+            if patience <= 0:
+                raise self._shortage(nbytes, "Have fewer requests wait in host steps at once")
+        self._short = True
+        self._returned.wait(patience)
+        self._short = False
+
+    def _shortage(self, nbytes: int, advice: str) -> Overloaded:
+        return Overloaded(
+            f"{_size(nbytes)} more are needed on {self._device.name}, but {_size(self._used())} of "
+            f"its memory budget of {_size(self._device.memory_budget)} are in use. "
+            f"{advice}, or raise the budget."
+        )
 
     def _free(self, slot: Slot) -> None:
         self._residents[slot.script].idle.remove(slot)
