@@ -58,6 +58,31 @@ def driver(monkeypatch):
     return Driver(monkeypatch)
 
 
+def test_no_program_is_released_while_another_is_being_built(monkeypatch):
+    """That would corrupt the compiler of Intel's runtime."""
+    source, released, during = "kernel void nothing() {}", [], []
+    build, release = api.blocking.clBuildProgram, api.blocking.clReleaseProgram
+
+    def dropping(*arguments):
+        dropped.clear()
+        during.extend(released)
+        return build(*arguments)
+
+    def watched(handle):
+        released.append(handle)
+        return release(handle)
+
+    with own_device() as device:
+        dropped = [device.programs.from_source(source)]
+        handle = dropped[0].handle
+        monkeypatch.setattr(device.workers, "queue", lambda job: job())
+        monkeypatch.setattr(api.blocking, "clBuildProgram", dropping)
+        monkeypatch.setattr(api.blocking, "clReleaseProgram", watched)
+        kept = device.programs.from_source(source)
+        anyio.run(until, lambda: handle in released)  # An earlier test may still be building.
+    assert handle not in during and kept.handle not in released
+
+
 @pytest.mark.anyio
 async def test_a_failed_build_fails_only_the_requests_that_need_it(monkeypatch):
     def refuse(*arguments):

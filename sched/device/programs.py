@@ -1,7 +1,6 @@
 """Builds kernels, several to a program and several programs at once, and keeps their binaries."""
 
 import contextlib
-import ctypes
 import functools
 import hashlib
 import itertools
@@ -23,6 +22,7 @@ from clsched import ptx
 from clsched.device import api
 from clsched.device.builders import Builder, builder, most_builders
 from clsched.device.cache import Cache
+from clsched.device.program import Program
 from clsched.device.workers import CORES, Workers
 from clsched.errors import DeviceError
 from clsched.kernel import DeviceInfo, Launch, program_source, templates
@@ -31,29 +31,6 @@ from clsched.log import log
 _LOG_CHARACTERS = 4000
 _BODIES_A_BUILDER = 6
 """So many kernels take about as long to build as a process does to start."""
-
-
-class Program:
-    """Lives for as long as a plan uses one of its kernels."""
-
-    def __init__(self, handle: c_void_p, workers: Workers) -> None:
-        self.handle = handle
-        # Releasing waits for any build under way, and the last user may be an event loop.
-        release = functools.partial(api.blocking.clReleaseProgram, handle)
-        weakref.finalize(self, workers.queue, release).atexit = False
-
-    def kernel(self, name: str) -> c_void_p:
-        """A new kernel, which the caller releases."""
-        return api.create("clCreateKernel", self.handle, name.encode())
-
-    def binary(self) -> bytes:
-        size, query = c_size_t(), api.blocking.clGetProgramInfo
-        sizes, binaries = int(cl.program_info.BINARY_SIZES), int(cl.program_info.BINARIES)
-        api.check(query(self.handle, sizes, api.HANDLE_BYTES, byref(size), None), "saving")
-        binary = ctypes.create_string_buffer(size.value)
-        targets = api.handles([ctypes.addressof(binary)])
-        api.check(query(self.handle, binaries, api.HANDLE_BYTES, targets, None), "saving")
-        return binary.raw
 
 
 class _StoredTemplates(jinja2.BytecodeCache):
@@ -156,7 +133,7 @@ class Programs:
 
     def _linked(self, handle: c_void_p) -> Program:
         program = Program(handle, self._workers)
-        if status := api.blocking.clBuildProgram(handle, 0, None, self._options, None, None):
+        if status := program.build(self._options):
             wrapped = cl.Program.from_int_ptr(handle.value or 0)
             report = str(wrapped.get_build_info(self._device, cl.program_build_info.LOG))
             error = api.failure(status, f"building for {self._device.name.strip()}")

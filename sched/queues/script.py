@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from attrs import frozen
 
 from clsched.device import Device
-from clsched.device.programs import Program
+from clsched.device.program import Program
 from clsched.errors import DeviceError, InputError
 from clsched.extent import Extent, Sizes, Sym, typical
 from clsched.kernel import DeviceInfo, Launch
