@@ -8,12 +8,13 @@ from __future__ import annotations
 
 import hashlib
 import uuid
+import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias
 
 import numpy as np
-from attrs import define, frozen
+from attrs import define, evolve, field, frozen
 from numpy.typing import ArrayLike, DTypeLike
 
 from clsched.errors import ShapeError
@@ -111,10 +112,29 @@ class Value:
 
 @define(eq=False, repr=False)
 class Call:
+    """It refers to its outputs weakly. In a cycle, weights would outlast their engine by far."""
+
     op: Primitive
     inputs: tuple[Value, ...]
-    outputs: tuple[Value, ...] = ()
     label: str = ""
+    identity: object = field(factory=object, init=False)
+    """Stands for it where that must not keep its inputs alive."""
+    _outputs: list[weakref.ref[Value]] = field(factory=list, init=False)
+    _originals: list[Value] = field(factory=list, init=False)
+
+    @property
+    def outputs(self) -> tuple[Value, ...]:
+        return tuple([ref() or self._revived(n) for n, ref in enumerate(self._outputs)])
+
+    def gives(self, outputs: Sequence[Value]) -> None:
+        self._outputs = [weakref.ref(value) for value in outputs]
+        self._originals = [Value(v.type, None, v.key, v.data, v.runtime) for v in outputs]
+
+    def _revived(self, index: int) -> Value:
+        """Nothing refers to the output any more, so nothing can tell it from a copy."""
+        value = evolve(self._originals[index], call=self)
+        self._outputs[index] = weakref.ref(value)
+        return value
 
 
 class Undecided(Exception):
@@ -205,13 +225,15 @@ class Primitive(Op):
         types = self.infer(*(value.type for value in call.inputs))
         if any(extent < 0 for kind in types for extent in kind.shape):
             raise ShapeError(f"the result would have the shape {types[0].shape}")
-        call.outputs = tuple(Value(kind, call, runtime=runtime) for kind in types)
-        if not runtime and _outgrows_its_data(call):
-            for value in call.outputs:  # Left to the device, whose budget and limits then apply.
-                value.runtime = True
-        elif not runtime and substitute(self, traced) is self:
-            _fold(call)
-        return call.outputs
+        call.gives(outputs := tuple(Value(kind, call, runtime=runtime) for kind in types))
+        if not runtime:
+            if _outgrows_its_data(call):
+                for value in outputs:  # Left to the device, whose budget and limits then apply.
+                    value.runtime = True
+            elif substitute(self, traced) is self:
+                _fold(call)
+            call.gives(outputs)
+        return outputs
 
 
 class ViewOp(Primitive):

@@ -84,6 +84,13 @@ class Batcher:
             _remember(self._verdicts, Signature.of(self.graph, shapes)[0], verdict)
         return verdict
 
+    def close(self) -> None:
+        """The mergers refer back to this, which would keep the model's weights alive."""
+        with self._lock:
+            self.refusal = "the engine was closed"
+            self._seats.clear()
+            self._mergers.clear()
+
     def soon(self, job: Callable[[], object]) -> None:
         """Start a job unless one is running. If it still matters, it will be asked for again."""
 

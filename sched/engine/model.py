@@ -135,6 +135,7 @@ class Model:
         emptied = [runner.dispatcher.close(runner.tenant, refusal) for runner in runners]
         for runner in runners:
             runner.plans.close(refusal)
+            runner.batcher.close()
         for runner, outcome in zip(runners, emptied, strict=True):
             if wait and not runner.device.failure:
                 await outcome.wait()

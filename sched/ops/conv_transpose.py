@@ -136,7 +136,7 @@ class ConvTranspose(Convolution):
             return
         phases = itertools.product(*(range(axis.stride) for axis in window))
         for number, phase in enumerate(phases):
-            part = evolve(result, view=result.view.piece(site.call, number))
+            part = evolve(result, view=result.view.piece(site.call.identity, number))
             _lower_phase(site, source, weights, part, window, phase)
 
 

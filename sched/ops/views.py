@@ -291,7 +291,7 @@ class Concat(Primitive):
         start: Extent = 0
         for index, value in enumerate(call.inputs):
             count = value.shape[self.axis]
-            views.append(result.sliced(self.axis, start, count).piece(call, index))
+            views.append(result.sliced(self.axis, start, count).piece(call.identity, index))
             start += count
         return views
 
