@@ -2,11 +2,13 @@
 
 import gc
 import tracemalloc
+import weakref
 
 import anyio
 import numpy as np
 import pytest
 from onnx.helper import make_node
+from onnx_cases import parsed
 from traffic import (
     PATIENCE,
     assert_adds_one,
@@ -15,11 +17,13 @@ from traffic import (
     model_of,
     own_device,
     plus_one,
+    together,
     until,
 )
 
 import clsched
 from clsched.engine import plans
+from clsched.onnx import load
 from clsched.ops.custom import HostStep
 from clsched.ops.views import Expand
 from clsched.queues import memory
@@ -86,6 +90,24 @@ async def test_plans_and_their_buffers_are_evicted(device, monkeypatch):
     assert stats.memory["activations"] <= 2 * 4 * 1036 * 16
 
 
+async def test_a_request_of_many_plans_does_not_evict_its_own(monkeypatch):
+    monkeypatch.setattr(plans, "MAX_PLANS", 2)
+    steps = (
+        f"""s{n} = ReduceSum<keepdims = 0>(x{n})
+        c{n} = Cast<to = 9>(s{n})
+        x{n + 1} = If(c{n}) <
+            then_branch = a () => (float[4] r) {{ r = Neg(x{n}) }},
+            else_branch = b () => (float[4] r) {{ r = Abs(x{n}) }}
+        >"""
+        for n in range(3)
+    )
+    model = parsed(f"(float[4] x0) => (float[4] x3) {{ {' '.join(steps)} }}")
+    async with engine_for(model) as engine:
+        for _ in range(2):
+            assert (await engine.run({"x0": [1, 2, 3, 4]}))["x3"].tolist() == [-1, -2, -3, -4]
+        assert engine.stats().compiled == engine.stats().plans > 2
+
+
 async def test_weights_are_held_once_whatever_the_number_of_requests(rng, device):
     table = normal(rng, 256, 1024)
     graph = model_of(lambda g, x: g.gather(table, x), ("batch",), np.int64)
@@ -98,6 +120,35 @@ async def test_weights_are_held_once_whatever_the_number_of_requests(rng, device
             assert MB <= engine.stats().memory["weights"] < 1.1 * MB
     async with engine_for(plus_one(), device=device) as later:
         assert held(later) == 0
+
+
+@pytest.mark.parametrize("ending", ["Relu", "NonZero"])
+async def test_a_closed_engines_weights_go_without_the_garbage_collector(rng, ending):
+    """In a large application a full collection is rare, and reloaded models would pile up."""
+    nodes = [
+        make_node("Gather", ["table", "x"], ["rows"]),
+        make_node("Neg", ["table"], ["folded"]),
+        make_node("MatMul", ["rows", "folded"], ["product"]),
+        make_node("Concat", ["rows", "product"], ["both"], axis=1),
+        make_node(ending, ["both"], ["y"]),
+    ]
+    inputs = {"x": np.array([1])}
+    model = onnx_model(nodes, inputs, constants={"table": normal(rng, 64, 64)}, varying=(0,))
+
+    async def use(graph):
+        async with engine_for(graph, max_batch=2) as engine:
+            await engine.warmup(inputs, tune=False)
+            for outputs in await together(engine, [inputs, {"x": [1, 2]}, inputs]):
+                assert outputs["y"].any()
+            gc.collect()  # Only what is dropped young can count on the collector.
+        return weakref.ref(graph.constants["table"].data)
+
+    gc.disable()
+    try:
+        table = await use(load(model.SerializeToString()))
+        await until(lambda: table() is None)
+    finally:
+        gc.enable()
 
 
 @pytest.mark.parametrize("facts", [None, GPU])

@@ -27,6 +27,7 @@ from clsched.turns import short_turns
 Shapes: TypeAlias = tuple[tuple[int, ...], ...]
 
 MAX_PLANS = 64
+MAX_STAGES = 512
 _MAX_BINDINGS = 256
 
 
@@ -53,6 +54,7 @@ class Plans:
         self.options = options
         self.memory = device.part(Memory)
         self.compiled = 0
+        self._stages = 0
         self._lock = threading.Lock()
         self._bindings: dict[Case, Binding] = {}
         self._scripts: OrderedDict[Script, object] = OrderedDict()
@@ -63,6 +65,10 @@ class Plans:
 
     def __len__(self) -> int:
         return len(self._scripts)
+
+    def expect(self, stages: int) -> None:
+        """Make room for a request of so many plans, or it would evict its own first ones."""
+        self._stages = max(self._stages, stages)
 
     def find(self, case: Case, like: Case | None = None) -> Binding | None:
         """A binding, if that takes no compiling. Raises `InputError` for unfit shapes.
@@ -127,7 +133,7 @@ class Plans:
             self._check_open()
             key = self._scripts[script] = _class_of(case)[0]
             self._classes.setdefault(key, []).append(script)
-            while len(self._scripts) > MAX_PLANS:
+            while len(self._scripts) > MAX_PLANS + 2 * self._stages:
                 log("info", "evicted a plan", model=self.name)
                 self._forget([*self._scripts][0])  # noqa: RUF015  `find` reorders without the lock.
         self._remember(case, binding)

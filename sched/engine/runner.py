@@ -13,7 +13,7 @@ from clsched.compiler.split import Split
 from clsched.device import Device
 from clsched.dispatch import Dispatcher, Request, Tenant
 from clsched.engine.batching import Batcher
-from clsched.engine.plans import Case, Plans, shapes_of
+from clsched.engine.plans import MAX_STAGES, Case, Plans, shapes_of
 from clsched.errors import ModelError
 from clsched.graph import Graph, Undecided
 from clsched.outcome import offload
@@ -87,11 +87,15 @@ class Runner:
             inputs = await offload(workers.start, partial(fetched, inputs, self.device))
         stack: list[_Stages] = [found.run(dict(inputs))]
         arrays: Any = None
+        seen: set[Graph] = set()
         while stack:
             graph, arrays = await offload(workers.start, partial(_resume, stack[-1], arrays))
             if graph is None:
                 stack.pop()
                 continue
+            if len(seen) < MAX_STAGES:
+                seen.add(graph)
+                self.plans.expect(len(seen))
             part = Case(graph, shapes_of(arrays))
             if isinstance(found := await self.bind(part), Binding):
                 arrays = await submit(part, found, arrays)
