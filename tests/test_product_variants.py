@@ -131,6 +131,29 @@ def test_winograd(rng, force, kernel, outputs, inner, facts):
 
 
 @pytest.mark.oclgrind
+@pytest.mark.filterwarnings("ignore:invalid value")
+@pytest.mark.parametrize(
+    ("variant", "facts"),
+    [
+        (Winograd((2, 4), Blocked(1, 1)), SMALL_GPU),
+        (FusedWinograd((4, 2), Vectors(3, 2, 4), blocks=2), CPU),
+        (Vectors(2, 1, 4, panels=2), CPU),
+    ],
+    ids=["three", "fused", "direct"],
+)
+@pytest.mark.parametrize(("dilations", "pads"), [((2, 3), (2, 0, 1, 4)), ((11, 4), "SAME")])
+def test_dilations(rng, force, variant, facts, dilations, pads):
+    force(variant)
+    weights, conv = normal(rng, 8, 8, 3, 3), Conv(dilations=dilations, pads=pads)
+    check(
+        lambda g, x: g.apply(conv, x.transpose(0, 3, 1, 2), weights),
+        with_non_finite(rng, normal(rng, 2, 9, 7, 8), 1),
+        varying=(0, 1),
+        facts=facts,
+    )
+
+
+@pytest.mark.oclgrind
 @pytest.mark.parametrize(("kernel", "outputs"), [((3, 3), (4, 4)), ((7, 1), (2, 1))])
 @pytest.mark.parametrize("local_bytes", [256, 32768], ids=["private", "local"])
 def test_fused_winograd(rng, force, kernel, outputs, local_bytes):

@@ -2,6 +2,7 @@
 {% from "products/plain_sum.cl" import plain_sum with context %}
 {% set vector = "float" ~ (width if width > 1 else "") %}
 {% set down, across = patches.filters %}
+{% set dy, dx = problem.window[0].dilation, problem.window[1].dilation %}
 {# A CPU has too few registers for a patch, and loops are quicker to compile. #}
 {% set unroll = "#pragma unroll" ~ (" 1" if device.is_cpu else "") %}
 
@@ -34,7 +35,10 @@ for (int j = 0; j < {{ result_shape[1] }}; ++j) {
 {# Declares the sample and the first result of a patch. #}
 {% macro locate_patch(patch) %}
 {% set place = code.unravel(patch, patches.grid) %}
-const int sample = {{ place[0] }}, y = {{ place[1] }} * {{ patches.outputs[0] }}, x = {{ place[2] }} * {{ patches.outputs[1] }};
+const int sample = {{ place[0] }};
+{% for name, at, step in (("y", place[1], dy), ("x", place[2], dx)) %}
+const int {{ name }} = (uint){{ at }} / {{ step }} * {{ step * patches.outputs[loop.index0] }} + (uint){{ at }} % {{ step }};
+{% endfor %}
 {% endmacro %}
 
 {# Reads a located patch of `source` at `channel`. caller(point, value) stores each point. #}
@@ -43,8 +47,8 @@ const int sample = {{ place[0] }}, y = {{ place[1] }} * {{ patches.outputs[0] }}
 const int top = y - {{ code.number(rows.before) }}, left = x - {{ code.number(columns.before) }};
 {% call(step, i, j, value) both_axes(down.cells, across.cells, (down.points, across.points), (down.points, across.points)) %}
 {% if step == "load" %}
-(uint)(top + i) < {{ rows.extent }} && (uint)(left + {{ j }}) < {{ columns.extent }}
-    ? {{ source.load(0, "sample", "top + i", "left + %d" % j, "channel", width=width) }} : ({{ vector }})0
+(uint)(top + i * {{ dy }}) < {{ rows.extent }} && (uint)(left + {{ j * dx }}) < {{ columns.extent }}
+    ? {{ source.load(0, "sample", "top + i * %d" % dy, "left + %d" % (j * dx), "channel", width=width) }} : ({{ vector }})0
 {% else %}
 {{ store("%d + j" % (i * across.points), value) }}
 {% endif %}
@@ -62,14 +66,14 @@ const int top = y - {{ code.number(rows.before) }}, left = x - {{ code.number(co
 {{ load("i * %d + %d" % (across.points, j)) }}
 {% else %}
 zero_if_finite += {{ value }} * 0;
-if (y + {{ i }} < {{ rows.outputs }} && x + j < {{ columns.outputs }})
-    {{ out.store(value, 0, "sample", "y + %d" % i, "x + j", "column", width=width) }}
+if (y + {{ i * dy }} < {{ rows.outputs }} && x + j * {{ dx }} < {{ columns.outputs }})
+    {{ out.store(value, 0, "sample", "y + %d" % (i * dy), "x + j * %d" % dx, "column", width=width) }}
 {% endif %}
 {% endcall %}
 if ({{ "any" if width > 1 else "" }}(isnan(zero_if_finite)))
 #pragma unroll 1
     for (int n = 0; n < {{ patches.outputs[0] * patches.outputs[1] }}; ++n) {
-        const int o0 = y + n / {{ patches.outputs[1] }}, o1 = x + n % {{ patches.outputs[1] }};
+        const int o0 = y + n / {{ patches.outputs[1] }} * {{ dy }}, o1 = x + n % {{ patches.outputs[1] }} * {{ dx }};
         if (o0 >= {{ rows.outputs }} || o1 >= {{ columns.outputs }}) continue;
 {% call plain_sum(0, 0, problem.channels, width, mending=true) %}
         {{ plain_weights.load("tap", "channel", "column", width=width) }}

@@ -27,6 +27,15 @@ for (int first = top; first < bottom; first += {{ block.rows }}) {
 {% endfor %}
         {{ clear_sums() }}
 {% call each_tap() %}
+{% if zeros %}
+        // With a long dilation or a small image, many taps lie in the padding for the whole block.
+        if (!({% for r in range(block.rows) %}{{ inside(r) }}{{ "" if loop.last else " | " }}{% endfor %})) {
+{% for p in range(block.panels) %}
+            panel{{ p }} += {{ code.number(problem.channels, "length") }} * {{ block.vectors }};
+{% endfor %}
+            continue;
+        }
+{% endif %}
 {% for r in range(block.rows) %}
         const global float* run{{ r }} = {% if zeros %}!{{ inside(r) }} ? {{ zeros.pointer }} : {% endif %}{{ source.pointer }} + (corner{{ r }} + shift);
 {% endfor %}

@@ -1,5 +1,6 @@
 {% from "products/patches.cl" import locate_patch, transform_cells, transform_results with context %}
 {% from "products/registers.cl" import add_products, clear_sums, spill_sums, vector with context %}
+{% set dy, dx = problem.window[0].dilation, problem.window[1].dilation %}
 {% set line = block.columns // width %}
 const int base = (uint)tile * {{ tile_patches }}, count = min({{ tile_patches }}, {{ patches.count }} - base);
 {% if space == "private" %}
@@ -51,11 +52,11 @@ for (int panel = 0; panel < {{ problem.columns }}; panel += {{ block.columns }})
 {% set shares = range(-(-result_lines // patches.points)) %}
         // Each point asks for its own cell of a patch, and for its share of the results.
         const global {{ source.stored_type }}* const cell = {{ source.pointer }}
-            + {{ source.offset(0, 0, "(uint)point / %d" % patches.filters[1].points, "(uint)point %% %d" % patches.filters[1].points, "panel / %d * 16" % block.columns) }};
+            + {{ source.offset(0, 0, "(uint)point / %d * %d" % (patches.filters[1].points, dy), "(uint)point %% %d * %d" % (patches.filters[1].points, dx), "panel / %d * 16" % block.columns) }};
 {% for n in shares %}
         const uint line{{ n }} = (uint)(point * {{ shares | length }} + {{ n }}) * {{ result_lines }} / {{ patches.points * shares | length }};
         const global {{ out.target.stored_type }}* const result{{ n }} = {{ out.target.pointer }}
-            + {{ out.target.offset(0, 0, "line%d / %d" % (n, wide * lines), "line%d / %d %% %d" % (n, lines, wide), "panel + line%d %% %d * 16" % (n, lines)) }};
+            + {{ out.target.offset(0, 0, "line%d / %d * %d" % (n, wide * lines, dy), "line%d / %d %% %d * %d" % (n, lines, wide, dx), "panel + line%d %% %d * 16" % (n, lines)) }};
 {% endfor %}
 {% macro ask(patch) %}
 {% for n in shares %}

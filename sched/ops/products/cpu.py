@@ -10,6 +10,7 @@ from clsched.ops.products.problem import Product, Variant
 from clsched.ops.products.vectors import Vectors
 from clsched.ops.products.winograd import Patches, Winograd, patchings
 from clsched.ops.products.winograd_fused import FusedWinograd
+from clsched.ops.window import Axis
 
 _CANDIDATES = 4
 _LAUNCH = 12_000
@@ -54,9 +55,18 @@ def _direct(block: Vectors, problem: Product, device: DeviceInfo) -> float:
     """A model's weights do not stay in the caches from one request to the next."""
     cores = device.compute_units
     reading = _weight_bytes(problem) / (_MEMORY_BYTES * min(cores, _SATURATING_CORES))
+    taken = math.prod(_share_inside(axis) for axis in problem.window if axis.dilation > 1)
     return _LAUNCH + _overlapped(
-        _arithmetic(block, problem, typical(problem.rows)) / cores, reading
+        taken * _arithmetic(block, problem, typical(problem.rows)) / cores, reading
     )
+
+
+def _share_inside(axis: Axis) -> float:
+    """Of the taps along an axis. Blocks skip those in the padding."""
+    extent, outputs, before = map(typical, (axis.extent, axis.outputs, axis.before))
+    shifts = (tap * axis.dilation - before for tap in range(axis.taps))
+    inside = sum(max(0, min(outputs, extent - shift) - max(0, -shift)) for shift in shifts)
+    return inside / max(outputs * axis.taps, 1)
 
 
 def _winograds(patches: Patches, device: DeviceInfo) -> Iterator[tuple[float, Variant]]:

@@ -25,7 +25,10 @@ _FEWEST_CHANNELS = 8
 
 @frozen
 class Patches:
-    """A two-dimensional convolution, cut into patches of `outputs` results."""
+    """A two-dimensional convolution, cut into patches of `outputs` results.
+
+    A patch's cells and results lie a dilation apart, and so many patches interleave.
+    """
 
     problem: Product
     outputs: tuple[int, ...]
@@ -41,8 +44,9 @@ class Patches:
 
     @property
     def grid(self) -> tuple[Extent, ...]:
-        samples, *extents = self.problem.row_shape
-        return (samples, *map(ceil_div, extents, self.outputs))
+        axes = zip(self.problem.window, self.outputs, strict=True)
+        counts = (a.dilation * ceil_div(a.outputs, n * a.dilation) for a, n in axes)
+        return (self.problem.row_shape[0], *counts)
 
     @property
     def count(self) -> Extent:
@@ -153,7 +157,7 @@ def patchings(problem: Product) -> list[Patches]:
         or not same(problem.batches, 1)
         or (problem.batch_rank, problem.source.rank, problem.result.view.rank) != (1, 5, 5)
         or any(isinstance(count, Sym) or count < _FEWEST_CHANNELS for count in channels)
-        or any((a.stride, a.dilation) != (1, 1) or a.taps not in _OUTPUTS for a in window)
+        or any(a.stride != 1 or a.taps not in _OUTPUTS for a in window)
         or all(axis.taps == 1 for axis in window)
     ):
         return []
