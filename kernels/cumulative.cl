@@ -1,8 +1,8 @@
 {% from "items.cl" import each with context %}
 {% macro run(row, first, end) %}
 for (int n = {{ first }}; n < {{ end }}; ++n) {
-    const {{ total_type }} x = {{ source.load(row, "n") }}, next = {{ join.format("total", "x") }};
-    {{ out.store("total" if exclusive else "next", row, "n") }}
+    const {{ total_type }} x = {{ source.load("n", row, width=width) }}, next = {{ join.format("total", "x") }};
+    {{ out.store("total" if exclusive else "next", "n", row, width=width) }}
     total = next;
 }
 {% endmacro %}
@@ -12,7 +12,7 @@ const int span = ({{ length }} - 1) / {{ threads }} + 1, first = thread * span, 
 local {{ total_type }}* const totals = (local {{ total_type }}*)scratch;
 {{ total_type }} total = {{ identity }};
 for (int n = first; n < end; ++n) {
-    const {{ total_type }} x = {{ source.load("tile", "n") }};
+    const {{ total_type }} x = {{ source.load("n", "tile") }};
     total = {{ join.format("total", "x") }};
 }
 for (int apart = 1; apart < {{ threads }}; apart *= 2) {
@@ -28,6 +28,6 @@ total = thread ? totals[thread - 1] : {{ identity }};
 {% else %}
 {% call each() %}
     {{ total_type }} total = {{ identity }};
-    {{ run("item", 0, length) }}
+    {{ run("item * %d" % width, 0, length) }}
 {% endcall %}
 {% endif %}

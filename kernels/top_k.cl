@@ -1,5 +1,5 @@
-{# A tile selects one row's winners digit by digit, and then sorts them. Ties go to the lower
-   position, so a position counts as the last digits of its key, and all keys differ. #}
+{# A tile selects one row's winners, digit by digit or with a heap, and then sorts them. Ties go to
+   the lower position, so a position counts as the last digits of its key, and all keys differ. #}
 local int* const counts = (local int*)scratch;
 local int* const sums = counts + 256;
 local int* const winners = sums + 16;
@@ -18,6 +18,10 @@ for (int n = thread; n < {{ length }}; n += {{ threads }}) {
 }
 {% endmacro %}
 
+{% if heap_width %}
+{% include "top_k_heap.cl" %}
+
+{% else %}
 // The digits of the last winner that are known, and how many winners share them.
 {{ key }} key_mask = 0, key_digits = 0;
 uint place_mask = 0, place_digits = 0;
@@ -60,14 +64,32 @@ if (thread == 0) *winners = 0;
     }
 {% endcall %}
 {{ work.barrier }}
+{% endif %}
+
+int unsorted = {{ k }};
+{% if threads == 1 and not heap_width %}
+// Scores that a threshold has masked all tie for the last place, and are in order as they lie.
+{{ key }} last = 0;
+for (int n = 0; n < {{ k }}; ++n) last = max(last, keys[n]);
+unsorted = 0;
+for (int n = 0; n < {{ k }}; ++n) {
+    places[unsorted] = places[n];
+    keys[unsorted] = keys[n];
+    unsorted += keys[n] != last;
+}
+int filled = unsorted;
+{% call each_key() %}
+    if (key == last && filled < {{ k }}) places[filled++] = n;
+{% endcall %}
+{% endif %}
 
 // A bitonic network whose exchanges all go one way, so that any count of keys will do.
-for (uint run = 1; run < {{ k }}; run *= 2) {
+for (uint run = 1; run < unsorted; run *= 2) {
     for (uint apart = run; apart; apart /= 2) {
         for (uint pair = thread; ; pair += {{ threads }}) {
             const uint low = pair + (pair & -apart), high = low ^ (apart == run ? 2 * run - 1 : apart);
-            if (low >= {{ k }}) break;
-            if (high >= {{ k }}) continue;
+            if (low >= unsorted) break;
+            if (high >= unsorted) continue;
             const {{ key }} a = keys[low], b = keys[high];
             const uint a_place = places[low], b_place = places[high];
             const uint swap = ((b < a) | ((b == a) & (b_place < a_place))) ? low ^ high : 0;

@@ -20,7 +20,7 @@ from clsched.kernel import DeviceInfo, Launch, render
 from clsched.tensor import FLOAT16, FLOAT32, FLOAT64, DType, Kind, Storage, View, merged_axes
 
 Coordinate = str | int
-_MAP_RUN = 128
+_MAP_RUN, _MAP_HEIGHT = 128, 32
 _LOAD_TEXEL = "#define load_texel(image, at) read_imagef(image, (int)((uint)(at) / 4))"
 
 
@@ -392,18 +392,29 @@ def map_launch(result: Result, device: DeviceInfo, image: bool = False) -> Launc
     # On a CPU an item is a run of vectors, whose place costs little even with extents as arguments.
     run = _MAP_RUN if device.is_cpu and typical(columns) >= 4 * width else 1
     code = Code(device, general=run > 1)
-    vectors = ceil_div(columns, run * width)
+    # Neighbouring rows share the cache lines of a transposed operand, so an item goes down instead.
+    transposed = device.is_cpu and inner and any(_is_transposed(v, inner - 1) for v in views)
+    height, run = (_MAP_HEIGHT, 1) if transposed else (1, run)
+    grid = (ceil_div(rows, height), ceil_div(columns, run * width))
     out = code.result(result, range(inner), range(inner, result.view.rank))
     for operand in out.operands.values():
         operand.through_image(image)
     return code.launch_items(
         "map",
-        rows * vectors,
-        min(run * width, typical(columns)),
+        product(grid),
+        height * min(run * width, typical(columns)),
         run=run,
+        height=height,
+        rows=rows,
         out=out,
-        grid=code.unravel("item", (rows, vectors)),
+        grid=code.unravel("item", grid),
         columns=code.number(columns),
         width=width,
         ragged=not multiple_of(columns, width),
     )
+
+
+def _is_transposed(view: View, row_axis: int) -> bool:
+    """Whether it is contiguous from row to row, and has a cache line or more between columns."""
+    far = abs(typical(view.strides[-1])) * view.dtype.itemsize >= 64
+    return far and same(view.strides[row_axis], 1)

@@ -8,7 +8,7 @@ from clsched import ModelError
 from clsched.ops.cumulative import Cumulative
 from clsched.ops.determinant import Determinant
 from clsched.ops.top_k import TopK
-from support import GPU, assert_close, check, normal, run
+from support import CPU, GPU, assert_close, check, normal, run
 
 
 @KINDS
@@ -17,6 +17,8 @@ from support import GPU, assert_close, check, normal, run
     [
         pytest.param((3, 7, 2), 1, 4, "float32", marks=pytest.mark.oclgrind),
         pytest.param((300, 2), 0, 21, "float16", marks=pytest.mark.oclgrind),
+        pytest.param((2, 203), 1, 5, "float32", marks=pytest.mark.oclgrind),
+        ((1500, 3), 0, 37, "int32"),
         ((2, 30011), -1, 300, "float32"),
         ((5001,), 0, 5001, "int64"),
         ((3, 700), 1, 1, "uint8"),
@@ -42,10 +44,19 @@ def test_top_k_puts_nan_first_and_holds_zeros_equal(padding):
     assert got["y1"].tolist() == [1, 5, 3, 0, 2, 4]
 
 
+@pytest.mark.parametrize("largest", [True, False])
+@pytest.mark.parametrize("k", [19, 640])
+def test_top_k_of_rows_that_are_sorted_equal_or_masked(rng, largest, k):
+    ramp = np.arange(640, dtype=np.float32)
+    fills = (np.where(rng.random(640) < 0.01, ramp, x) for x in (-np.inf, np.inf, np.nan))
+    x = np.stack([ramp, -ramp, 0 * ramp, *fills])
+    check(lambda g, x: g.apply(TopK(k, largest=largest), x, outputs=2), x, facts=CPU)
+
+
 @KINDS
 @pytest.mark.parametrize("length", [pytest.param(37, marks=pytest.mark.oclgrind), 3001])
 def test_running_totals(rng, length, facts):
-    x = normal(rng, 2, length, 3)
+    x = normal(rng, 2, length, 6)
     ops = [
         Cumulative("sum", 1),
         Cumulative("sum", -2, exclusive=True, reverse=True),

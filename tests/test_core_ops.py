@@ -9,10 +9,12 @@ from onnx.helper import make_node
 from onnx_cases import KINDS
 
 from clsched import ModelError
-from clsched.ops import Conv, ConvertConvWeights, Crop, Pool, WeightLayout
+from clsched.ops import Conv, ConvertConvWeights, Crop, Pool, Transpose, WeightLayout
 from support import (
+    CPU,
     TOLERANCE,
     assert_close,
+    check,
     check_onnx,
     graph_of,
     launches,
@@ -58,6 +60,44 @@ def test_an_activation_is_fused_and_constant_weights_are_packed_at_load(rng, act
     want = np.correlate(x.ravel(), weights.ravel(), "same").clip(0, top)
     assert_close(run(graph, inputs)["y0"].ravel(), want)
     assert len(launches(plan_for(graph, inputs))) == 1
+
+
+@pytest.mark.oclgrind
+@KINDS
+@pytest.mark.parametrize(
+    "pool",
+    [
+        Pool("max", 9, pads=4),
+        Pool("average", (9, 7), (1, 2), pads=(4, 1, 5, 3), ceil_mode=True),
+        Pool("average", (7, 9), (1, 3), pads=(3, 4), ceil_mode=True, count_padding=True),
+    ],
+    ids=repr,
+)
+def test_a_large_window_is_pooled_axis_by_axis(rng, facts, pool):
+    def model(g, x):
+        return g.apply(pool, x) * 2
+
+    x = normal(rng, 2, 3, 9, 11)
+    assert len(launches(plan_for(*graph_of(model, x)))) == 2
+    check(model, x, facts=facts, varying=(0, 3))
+
+
+@pytest.mark.oclgrind
+@pytest.mark.parametrize("varying", [(), (0, 1, 2)])
+def test_a_transposed_operand_is_read_in_blocks(rng, varying):
+    x, y = normal(rng, 2, 21, 37), normal(rng, 2, 37, 21)
+    check(lambda g, x, y: x.transpose(0, 2, 1) - y, x, y, facts=CPU, varying=varying)
+
+
+def test_weights_are_rearranged_once(rng):
+    weights = normal(rng, 5, 40, 7)
+
+    def model(g, x):
+        return x @ g.apply(Transpose((1, 0, 2)), weights).reshape(40, 35)
+
+    x = normal(rng, 3, 40)
+    assert len(launches(plan_for(*graph_of(model, x)))) == 1
+    check(model, x)
 
 
 def test_same_padding_is_never_negative():

@@ -83,10 +83,14 @@ def _lower_group(
     if all(view.size == 0 for view in homes):
         return homes
     inputs = [view_of(value) for value in call.inputs] if call else []
-    if call and isinstance(call.op, ViewOp) and (view := call.op.view(inputs[0], homes[0].shape)):
-        return [view]
     result = _result(group, homes[0], view_of)
     site = Site(draft, group.calls[0].label, inputs, homes, result, call)
+    if call and isinstance(call.op, ViewOp):
+        view = call.op.view(inputs[0], homes[0].shape)
+        if not view and inputs[0].storage.key:  # A weight is copied once, not for each request.
+            view = call.op.view(site.arranged(inputs[0]), homes[0].shape)
+        if view:
+            return [view]
     if call:
         site.prologue = prologues.get(call.inputs[0]) if call.op.takes_prologue else None
         call.op.lower(site)

@@ -8,6 +8,7 @@ from typing import Any, Literal
 import numpy as np
 from attrs import evolve, frozen
 
+from clsched.codegen import lanes
 from clsched.ctype import computed_dtype, is_float, literal, value_type
 from clsched.errors import ModelError
 from clsched.extent import product, typical
@@ -57,8 +58,11 @@ class Cumulative(Primitive):
     def lower(self, site: Site) -> None:
         (source,) = site.inputs
         code, length = site.code(), source.shape[self.axis]
-        groups = [axis for axis in source.order if axis != self.axis], [self.axis]
-        rows = product(source.shape[axis] for axis in groups[0])
+        groups = [self.axis], [axis for axis in source.order if axis != self.axis]
+        rows = product(source.shape[axis] for axis in groups[1])
+        # A CPU that walked such rows one by one would use one element of each cache line.
+        across = site.device.is_cpu and is_float(source.dtype) and source.order[-1] != self.axis
+        width = lanes(rows, source.dtype, site.device) if across else 1
 
         function, join = _KINDS[self.kind]
 
@@ -67,17 +71,19 @@ class Cumulative(Primitive):
 
         context: dict[str, Any] = {
             "length": length,
+            "width": width,
             "join": join,
             "identity": literal(np.array(function.identity, computed_dtype(source.dtype))),
             "exclusive": self.exclusive,
             # Unsigned integers may wrap.
-            "total_type": value_type(source.dtype) if is_float(source.dtype) else "ulong",
+            "total_type": value_type(source.dtype, width) if is_float(source.dtype) else "ulong",
             "source": code.read(directed(source), *groups),
             "out": code.result(site.result.rearranged(directed), *groups),
         }
         few_rows = typical(rows) < 256 * site.device.compute_units
         if site.device.is_cpu or typical(length) <= 32 or not few_rows:
-            launch = code.launch_items("cumulative", rows, typical(length), shared=False, **context)
+            work = width * typical(length)
+            launch = code.launch_items("cumulative", rows // width, work, shared=False, **context)
         else:
             threads = team_size(code, length // 4)
             context |= {"threads": threads, "local_bytes": 8 * threads, "shared": True}

@@ -10,11 +10,14 @@ from attrs import evolve, field, frozen
 
 from clsched.ctype import computed_dtype, literal
 from clsched.errors import ModelError, ShapeError
+from clsched.extent import product, typical
+from clsched.formula import Result
 from clsched.graph import AxisMap, Call, Primitive, Value
 from clsched.kernel import render
 from clsched.ops.reduce import Reduce
 from clsched.ops.sliding import sliding_variants
 from clsched.ops.window import (
+    Axis,
     Padding,
     PerAxis,
     Window,
@@ -22,9 +25,10 @@ from clsched.ops.window import (
     gathered,
     per_axis,
     slide,
+    tap_count,
 )
 from clsched.site import Site
-from clsched.tensor import Array, DType, Order, Shape, TensorType, channels_last
+from clsched.tensor import Array, DType, Order, Shape, TensorType, View, channels_last
 
 
 @frozen
@@ -87,6 +91,16 @@ class Pool(Primitive):
         window = self.window(site.inputs[0].shape)
         source = site.inputs[0].transposed(order)
         result = site.result.rearranged(lambda view: view.transposed(order))
+        *outer, line = window
+        if _is_worth_separating(window) and source.size != 0:
+            dtype = source.dtype if self.mode == "max" else computed_dtype(source.dtype)
+            lines = View.fresh(dtype, (*source.shape[:-2], line.outputs, source.shape[-1]))
+            along_lines = (*(Axis(axis.extent, axis.extent, 1) for axis in outer), line)
+            self._emit(site, source, Result(lines, result.dtype), along_lines)
+            source, window = lines, (*outer, Axis(line.outputs, line.outputs, 1))
+        self._emit(site, source, result, window)
+
+    def _emit(self, site: Site, source: View, result: Result, window: Window) -> None:
         taps = tuple((axis.taps, axis.stride, axis.dilation) for axis in window)
         variant = site.choose(
             ("pool", self.mode, result.view.shape, taps, source.dtype),
@@ -110,6 +124,16 @@ class Pool(Primitive):
 
     def axis_maps(self, call: Call) -> Sequence[AxisMap]:
         return [(0, 1, *(None,) * (call.inputs[0].rank - 2))]
+
+
+def _is_worth_separating(window: Window) -> bool:
+    """Whether pooling along the last axis first, in a launch of its own, saves most of the work."""
+    *outer, line = window
+    lines, made = (
+        typical(product(a.extent for a in outer)),
+        typical(product(a.outputs for a in outer)),
+    )
+    return 3 * (lines * line.taps + made * tap_count(window[:-1])) <= made * tap_count(window)
 
 
 def _lowest(dtype: DType) -> Array:

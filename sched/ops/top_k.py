@@ -18,6 +18,8 @@ from clsched.site import Site
 from clsched.tensor import INT64, Array, DType, TensorType, normal_axis
 
 _COUNTER_BYTES = 4 * (256 + 16 + 16)
+_HEAP_SHARE = 32
+"""A CPU keeps the winners in a heap if at most one element in so many wins."""
 
 
 @frozen
@@ -69,6 +71,7 @@ class TopK(Primitive):
             return
         threads = team_size(code, length, 1024 if typical(length) > 8192 else 256)
         work = Workspace.of(code, rows, threads, self.k * (key_bytes + 4), _COUNTER_BYTES)
+        few = site.device.is_cpu and _HEAP_SHARE * typical(self.k) <= typical(length)
         launch = code.launch(
             "top_k",
             tiles=rows,
@@ -76,6 +79,8 @@ class TopK(Primitive):
             local_bytes=work.local_bytes,
             flops=200 * source.size,
             work=work,
+            heap_width=site.device.vector_width if few else 0,
+            largest=self.largest,
             key_bits=8 * key_bytes,
             **context,
         )
