@@ -1,7 +1,7 @@
 """Times engines under load, and checks what they return against ONNX Runtime.
 
 clients   128 tasks with one sample each, beside torch.compile with CUDA graphs on 4 and 8 threads
-stream    a stream of batches, beside each of its stages alone
+stream    a stream of batches, beside each of its stages alone and as a trace shows them in it
 priority  the last model's latency at a high priority, idle and under a flood of the first
 overhead  `run` on a graph of one node, and the CPU time of an idle engine
 """
@@ -9,6 +9,7 @@ overhead  `run` on a graph of one node, and the CPU time of an idle engine
 import argparse
 import asyncio
 import contextlib
+import itertools
 import statistics
 import tempfile
 import time
@@ -34,6 +35,8 @@ from clsched.queues.copies import Copier
 PARTS = ("clients", "stream", "priority", "overhead")
 _SETTLING = 0.3
 """The share of a timing that runs first, untimed: slots and queues are made at their first use."""
+_IN_FLIGHT = 8
+_STAGES = ("upload", "launch", "download")
 _PAUSE_SECONDS = 1e-3
 """Between urgent requests, so that they meet the flood at any point of its batches."""
 
@@ -109,7 +112,7 @@ async def stream_seconds(served: Served, inputs: Mapping[str, Any], seconds: flo
             yield inputs
 
     times: list[float] = []
-    async with served.engine.stream(endless()) as results:
+    async with served.engine.stream(endless(), in_flight=_IN_FLIGHT) as results:
         async for outputs in results:
             times.append(time.perf_counter())
             if len(times) > 24 and times[-1] - times[0] > (1 + _SETTLING) * seconds:
@@ -146,15 +149,38 @@ def copy_seconds(
     def pinned(arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
         return [device.pinned(a.nbytes).view(a.dtype).reshape(a.shape) for a in arrays]
 
-    sent, received = pinned(inputs), pinned(outputs)
+    # One block would stay in the host's caches, which a stream's many do not.
+    blocks, received = itertools.cycle([pinned(inputs) for _ in range(_IN_FLIGHT)]), pinned(outputs)
     buffer = device.buffer(max(array.nbytes for array in (*inputs, *outputs)))
     stages: dict[str, Callable[[], object]] = {
-        "staging": lambda: device.part(Copier).copy([*zip(sent, inputs, strict=True)]),
-        "upload": lambda: [cl.enqueue_copy(device.queue, buffer, array) for array in sent],
+        "staging": lambda: device.part(Copier).copy([*zip(next(blocks), inputs, strict=True)]),
+        "upload": lambda: [cl.enqueue_copy(device.queue, buffer, a) for a in next(blocks)],
         "download": lambda: [cl.enqueue_copy(device.queue, array, buffer) for array in received],
         "copy out": lambda: device.part(Copier).copy([(np.empty_like(a), a) for a in received]),
     }
+    for _ in range(_IN_FLIGHT):
+        stages["staging"]()  # The first touch of a page is slow.
     return {name: statistics.median(timed(stage, 0.05)) for name, stage in stages.items()}
+
+
+def busy_share(spans: Sequence[clsched.Span], kinds: Sequence[str]) -> float:
+    """Of the time that all the spans cover, the part in which one of those kinds was running."""
+    reached = start = min(span.start for span in spans)
+    busy = 0.0
+    for begun, ended in sorted((span.start, span.end) for span in spans if span.kind in kinds):
+        busy += max(0.0, ended - max(begun, reached))
+        reached = max(reached, ended)
+    return busy / (max(span.end for span in spans) - start)
+
+
+async def traced_stream(served: Served, seconds: float) -> list[str]:
+    """An idle device points to the host, and shares that add up to `any` to stages in turn."""
+    with served.engine.trace() as trace:
+        whole = await stream_seconds(served, served.sample.inputs(), seconds)
+    steady = trace.batches[int(_SETTLING * len(trace.batches)) :]
+    spans = [span for batch in steady for span in batch.spans]
+    shares = (busy_share(spans, kinds) for kinds in (*([kind] for kind in _STAGES), _STAGES))
+    return [served.engine.name, f"{whole * 1e3:.3f}", *(f"{share:.0%}" for share in shares)]
 
 
 async def stream(models: Sequence[Served], seconds: float) -> None:
@@ -170,6 +196,8 @@ async def stream(models: Sequence[Served], seconds: float) -> None:
         rows.append([engine.name, *times, f"{max(stages.values()) / whole:.0%}"])
     heads = ["model", *stages, "stream", "of the slowest stage's rate"]
     print_table(f"ms for each batch of {models[0].sample.batch}", heads, rows)
+    rows = [await traced_stream(served, seconds / 2) for served in models]
+    print_table("Busy in a traced stream", ["model", "ms a batch", *_STAGES, "any"], rows)
 
 
 async def urgent_quantiles(served: Served, seconds: float) -> np.ndarray:
