@@ -272,6 +272,10 @@ class Access:
         step = self._code.number(stride, self.pointer)
         return self._vector([self.load_at(f"({offset}) + {n} * {step}") for n in places], width)
 
+    def load_from(self, address: str, width: int) -> str:
+        """An aligned vector at a pointer that the kernel moves by itself."""
+        return ctype.load(self.view.dtype, address, width, aligned=True)
+
     def load(self, *coordinates: Coordinate, width: int = 1) -> str:
         """An expression for `width` elements along the last coordinate, all of them in range."""
         if width == 1 or self.lane_stride(width) is not None:

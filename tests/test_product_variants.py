@@ -17,6 +17,7 @@ from clsched.ops.products.winograd_fused import FusedWinograd
 from clsched.ops.sliding import Sliding
 from support import (
     CPU,
+    DEVICES,
     GPU,
     SMALL_GPU,
     check,
@@ -250,3 +251,13 @@ def test_candidates_respect_small_limits(rng):
         for launch in launches(plan_for(graph, inputs, device, choices={key: name})):
             assert launch.threads <= 64
             assert launch.local_bytes <= 16384
+
+
+@pytest.mark.parametrize("device", DEVICES.values(), ids=DEVICES)
+def test_constant_weights_are_read_as_halves_in_fp16(rng, device):
+    weights = normal(rng, 256, 512)
+    plan = plan_for(
+        *graph_of(lambda g, x: x @ weights, normal(rng, 1, 256)), device, precision="fp16"
+    )
+    reads = (view.storage for launch in launches(plan) for view in launch.reads)
+    assert sum(storage.nbytes for storage in reads if storage.key) == weights.nbytes // 2

@@ -11,7 +11,7 @@
 {% endfor %}
 {% endmacro %}
 
-{# Adds `length` cells of run0, run1... times the weights at panel0, panel1..., which it advances.
+{# Adds `length` cells of run0, run1... times the `weights` at panel0, panel1..., which it advances.
    With a `pace`, it also prefetches from `ahead` on, that many bytes for each cell.
    A `resumed` sum goes on from the variable k, up to the variable that `length` names. #}
 {% macro add_products(length, stride=1, pace=none, resumed=false) %}
@@ -27,9 +27,9 @@ for ({{ "" if resumed else "long k = 0" }}; k < {{ length if resumed else code.n
 {% endif %}
 {% for p in panels %}
 {% for v in vectors %}
-    const {{ vector }} weight{{ p }}_{{ v }} = panel{{ p }}[{{ v }}];
+    const {{ vector }} weight{{ p }}_{{ v }} = {{ weights.load_from("panel%d + %d" % (p, v * block.width), block.width) }};
 {% endfor %}
-    panel{{ p }} += {{ block.vectors }};
+    panel{{ p }} += {{ block.panel }};
 {% endfor %}
 {% for r in rows %}
     const {{ vector }} cell{{ r }} = run{{ r }}[k * {{ step }}];

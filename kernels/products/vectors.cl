@@ -22,8 +22,8 @@ for (int first = top; first < bottom; first += {{ block.rows }}) {
 {% endif %}
     for (int block = left; block < right; block += {{ block.columns }}) {
 {% for p in range(block.panels) %}
-        const global {{ vector }}* panel{{ p }} = (const global {{ vector }}*)({{ weights.pointer }}
-            + {{ weights.offset("batch", "min(block + %d, right - 1) / %d" % (p * block.panel, block.panel), 0, 0) }});
+        const global {{ weights.stored_type }}* panel{{ p }} = {{ weights.pointer }}
+            + {{ weights.offset("batch", "min(block + %d, right - 1) / %d" % (p * block.panel, block.panel), 0, 0) }};
 {% endfor %}
         {{ clear_sums() }}
 {% call each_tap() %}
@@ -31,7 +31,7 @@ for (int first = top; first < bottom; first += {{ block.rows }}) {
         // With a long dilation or a small image, many taps lie in the padding for the whole block.
         if (!({% for r in range(block.rows) %}{{ inside(r) }}{{ "" if loop.last else " | " }}{% endfor %})) {
 {% for p in range(block.panels) %}
-            panel{{ p }} += {{ code.number(problem.channels, "length") }} * {{ block.vectors }};
+            panel{{ p }} += {{ code.number(problem.channels, "length") }} * {{ block.panel }};
 {% endfor %}
             continue;
         }

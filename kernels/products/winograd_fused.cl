@@ -75,8 +75,7 @@ __builtin_prefetch(cell + coming[{{ patch }}] + {{ channel }}, 0, {{ level }});
 {% endif %}
 #pragma unroll 1
         for (int first = 0; first < count; first += {{ block.rows }}) {
-            const global {{ vector }}* panel0 = (const global {{ vector }}*)({{ weights.pointer }}
-                + {{ weights.offset("point", "panel / %d" % block.panel, 0, 0) }});
+            const global float* panel0 = {{ weights.pointer }} + {{ weights.offset("point", "panel / %d" % block.panel, 0, 0) }};
 {% for r in range(block.rows) %}
             const {{ space }} float* run{{ r }} = cells + point * {{ cell_pitch }} + (first + {{ r }}) * {{ problem.channels }};
 {% endfor %}

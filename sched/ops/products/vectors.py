@@ -56,7 +56,10 @@ class Vectors:
         return WeightLayout((("g", None), ("o", None), ("r", None), ("o", self.panel)))
 
     def lower(self, problem: Product, site: Site) -> None:
-        weights = problem.pack_weights(site, self.layout, FLOAT32)
+        # With few rows, the time is that of reading the weights.
+        constant = problem.weights.storage.kind is Kind.WEIGHT
+        dtype = problem.operand_dtype if constant else FLOAT32
+        weights = problem.pack_weights(site, self.layout, dtype)
         depth, flops = problem.depth, problem.flops
         problem = _as_runs(problem, site)
         # A general kernel serves many layers, so that fewer programs are built.
@@ -74,7 +77,7 @@ class Vectors:
             for step, count in zip(steps, (problem.batches, *grid), strict=True)
         ]
         out, ragged = problem.write_result(code), not multiple_of(problem.columns, self.width)
-        pace = self._pace(problem, columns, by_rows)
+        pace = self._pace(problem, columns, by_rows, dtype.itemsize)
         long_sum = not problem.window and typical(depth) >= _LONG_SUM and self.vectors > 1
         streams = [
             access
@@ -121,10 +124,12 @@ class Vectors:
         each = (max(sums, loads, 9) + (self.rows + 3 * weights) / 8) / 2
         return _blocks(rows, self.rows) * _blocks(columns, self.columns) * each
 
-    def _pace(self, problem: Product, tile_columns: int, by_rows: bool) -> Extent:
+    def _pace(
+        self, problem: Product, tile_columns: int, by_rows: bool, weight_bytes: int
+    ) -> Extent:
         """The bytes to prefetch for each term: of the next rows, or of the next tile's weights."""
         if not by_rows:
-            return -(-4 * self.panel // _blocks(problem.rows, self.rows))
+            return -(-weight_bytes * self.panel // _blocks(problem.rows, self.rows))
         if problem.window or not problem.source.is_dense():
             return 0
         return -(-4 * self.rows * self.columns // tile_columns)
