@@ -116,15 +116,22 @@ def with_other_fields(model, rng):
     return model.SerializeToString()
 
 
+def has_huge_weight(model):
+    sizes = (abs(numpy_helper.to_array(tensor)) for tensor in model.graph.initializer)
+    return any(((size > 1e36) & np.isfinite(size)).any() for size in sizes)
+
+
 def verdict(contents, inputs):
     try:
         got = run(contents, inputs)
     except (ModelError, InputError):
         return "refused"
     try:
-        want = onnxruntime_outputs(onnx.ModelProto.FromString(contents), inputs)
+        want = onnxruntime_outputs(model := onnx.ModelProto.FromString(contents), inputs)
     except Exception:  # It also checks parts of the file that do not bear on the result.
         return "unjudged"
+    if not np.isfinite(want.get("y", 0)).all() and has_huge_weight(model):
+        return "unjudged"  # Whether a sum overflows depends on its order, and on folding.
     assert_close(got, want, 1e-4)
     return "right"
 
