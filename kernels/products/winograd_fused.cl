@@ -1,6 +1,5 @@
-{% from "products/patches.cl" import locate_patch, transform_cells, transform_results with context %}
+{% from "products/patches.cl" import dx, dy, locate_patch, transform_cells, transform_results with context %}
 {% from "products/registers.cl" import add_products, clear_sums, spill_sums, vector with context %}
-{% set dy, dx = problem.window[0].dilation, problem.window[1].dilation %}
 {% set line = block.columns // width %}
 const int base = (uint)tile * {{ tile_patches }}, count = min({{ tile_patches }}, {{ patches.count }} - base);
 {% if space == "private" %}

@@ -129,10 +129,8 @@ class Pool(Primitive):
 def _is_worth_separating(window: Window) -> bool:
     """Whether pooling along the last axis first, in a launch of its own, saves most of the work."""
     *outer, line = window
-    lines, made = (
-        typical(product(a.extent for a in outer)),
-        typical(product(a.outputs for a in outer)),
-    )
+    lines = typical(product(axis.extent for axis in outer))
+    made = typical(product(axis.outputs for axis in outer))
     return 3 * (lines * line.taps + made * tap_count(window[:-1])) <= made * tap_count(window)
 
 

@@ -9,10 +9,10 @@ from clsched.codegen import lanes
 from clsched.extent import Sym, typical
 from clsched.kernel import DeviceInfo
 from clsched.ops.products import cpu
+from clsched.ops.products.depthwise import lower_sliding
 from clsched.ops.products.groups import can_join, joined
 from clsched.ops.products.problem import Product, Variant
 from clsched.ops.sliding import Sliding, pixel_counts
-from clsched.ops.weights import COLUMNS_LAST
 from clsched.site import Site
 from clsched.tensor import FLOAT32, View
 
@@ -26,18 +26,7 @@ class Grouped:
     sliding: Sliding
 
     def lower(self, problem: Product, site: Site) -> None:
-        code = site.code()
-        launch = self.sliding.launch(
-            "products/depthwise",
-            code,
-            _as_one_group(problem.source),
-            problem.result.rearranged(_as_one_group),
-            problem.window,
-            group=(int(problem.channels), int(problem.columns)),
-            flops=problem.flops,
-            weights=code.read(problem.pack_weights(site, COLUMNS_LAST, FLOAT32), (0, 1), (2, 3)),
-        )
-        site.emit(launch)
+        lower_sliding(self.sliding, problem, site, _as_one_group)
 
 
 def _as_one_group(view: View) -> View:
