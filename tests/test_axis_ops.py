@@ -55,8 +55,9 @@ def test_top_k_of_rows_that_are_sorted_equal_or_masked(rng, largest, k):
 
 @KINDS
 @pytest.mark.parametrize("length", [pytest.param(37, marks=pytest.mark.oclgrind), 3001])
-def test_running_totals(rng, length, facts):
-    x = normal(rng, 2, length, 6)
+@pytest.mark.parametrize("columns", [3, 6])
+def test_running_totals(rng, length, columns, facts):
+    x = normal(rng, 2, length, columns)
     ops = [
         Cumulative("sum", 1),
         Cumulative("sum", -2, exclusive=True, reverse=True),

@@ -117,9 +117,11 @@ def test_same_padding_is_never_negative():
         ((1, 2, 3, 3), (2, 2, 4, 4), {"strides": [4, 4]}),
     ],
 )
-def test_long_strides_of_a_transposed_convolution(rng, facts, shape, weights, attributes):
+@pytest.mark.parametrize("finite", [True, False])
+def test_long_strides_of_a_transposed_convolution(rng, facts, shape, weights, attributes, finite):
     inputs, outputs = {"x": normal(rng, *shape)}, weights[1] * attributes.get("group", 1)
-    inputs["x"].flat[1] = np.inf  # It must reach no output beyond its own taps.
+    if not finite:
+        inputs["x"].flat[1] = np.inf  # It must reach no output beyond its own taps.
     constants = {"w": normal(rng, *weights), "b": normal(rng, outputs)}
     node = make_node("ConvTranspose", ["x", "w", "b"], ["y"], **attributes)
     check_onnx(onnx_model(node, inputs, None, constants, varying=(0, 2)), inputs, facts=facts)
