@@ -9,7 +9,7 @@ from support import check, normal
 
 
 @pytest.fixture
-def answers(monkeypatch):
+def answers(monkeypatch, tmp_path):
     """What the builder answered. This process builds nothing until that one has taken a share."""
     device, seen, taken = open_device(), [], threading.Event()
     if not device.programs._stores:
@@ -26,6 +26,8 @@ def answers(monkeypatch):
         assert taken.wait(120)
         return compiled(*arguments, **options)
 
+    # An earlier test's builder keeps its seat until its process has ended.
+    monkeypatch.setattr(builders, "folder", lambda name: tmp_path / name)
     monkeypatch.setattr(builders.Builder, "binary", watched)
     monkeypatch.setattr(device.programs, "compiled", held_back)
     monkeypatch.setattr(device.programs, "_builds_serially", True)
