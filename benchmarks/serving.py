@@ -144,7 +144,7 @@ async def compute_seconds(served: Served, seconds: float) -> float:
 def copy_seconds(
     device: clsched.Device, inputs: Sequence[np.ndarray], outputs: Sequence[np.ndarray]
 ) -> dict[str, float]:
-    """Into pinned memory and on to the device; back, and out into new arrays."""
+    """Into pinned memory and on to the device, and back."""
 
     def pinned(arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
         return [device.pinned(a.nbytes).view(a.dtype).reshape(a.shape) for a in arrays]
@@ -152,11 +152,13 @@ def copy_seconds(
     # One block would stay in the host's caches, which a stream's many do not.
     blocks, received = itertools.cycle([pinned(inputs) for _ in range(_IN_FLIGHT)]), pinned(outputs)
     buffer = device.buffer(max(array.nbytes for array in (*inputs, *outputs)))
+    copier = device.part(Copier)
     stages: dict[str, Callable[[], object]] = {
-        "staging": lambda: device.part(Copier).copy([*zip(next(blocks), inputs, strict=True)]),
+        "staging": lambda: copier.fill(
+            [(b, [a]) for b, a in zip(next(blocks), inputs, strict=True)]
+        ),
         "upload": lambda: [cl.enqueue_copy(device.queue, buffer, a) for a in next(blocks)],
         "download": lambda: [cl.enqueue_copy(device.queue, array, buffer) for array in received],
-        "copy out": lambda: device.part(Copier).copy([(np.empty_like(a), a) for a in received]),
     }
     for _ in range(_IN_FLIGHT):
         stages["staging"]()  # The first touch of a page is slow.

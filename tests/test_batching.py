@@ -45,7 +45,9 @@ async def test_each_request_of_a_batch_gets_its_own_answer(facts):
         assert engine.stats().batches == {8: 4}
     for inputs, outputs in zip(requests, endings, strict=True):
         assert_close(outputs, {"y": inputs["x"] + 1}, 0)
-        assert outputs["y"].flags.owndata and outputs["y"].flags.writeable
+        assert outputs["y"].flags.carray
+    first, *others = (outputs["y"] for outputs in endings)
+    assert not any(np.shares_memory(first, other) for other in others)
 
 
 async def test_batching_begins_by_itself_under_load():

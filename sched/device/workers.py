@@ -5,6 +5,7 @@ import os
 import threading
 from collections import deque
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from queue import SimpleQueue
 from typing import TypeVar
 
@@ -44,6 +45,19 @@ class Workers:
         self._backlog.append(job)
         if self._take_core():
             self.start(self._work_off)
+
+    def call(self, function: Callable[[], _R]) -> _R:
+        """On one of these threads, which the process waits for before it ends. Blocks."""
+        future = Future[_R]()
+
+        def settle() -> None:
+            try:
+                future.set_result(function())
+            except BaseException as error:
+                future.set_exception(error)
+
+        self.start(settle)
+        return future.result()
 
     def map(self, function: Callable[[_T], _R], items: Sequence[_T], threads: int) -> list[_R]:
         """Apply a function on this thread and up to `threads - 1` others. Blocks."""

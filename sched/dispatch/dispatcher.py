@@ -24,11 +24,12 @@ from clsched.dispatch.tenant import Request, Tenant
 from clsched.errors import DeviceError, Error
 from clsched.log import log
 from clsched.outcome import Outcome, call_soon, checkpoint, current_loop, fail_all, wake
-from clsched.queues import Binding, Lanes, Memory, Replay
+from clsched.queues import LARGE_BYTES, Binding, Lanes, Memory, Replay
+from clsched.queues.copies import Pinned
 from clsched.queues.slot import Slot
 from clsched.queues.timeline import Span, spans_of
 
-_POLL_SECONDS = {"gpu": 3e-3, "cpu": 0.25e-3}
+_POLL_SECONDS = {"gpu": 5e-3, "cpu": 0.25e-3}
 """Shorter plans are polled for, since waking a sleeping thread and then the loop is slow.
 
 On a CPU, polling takes a core from the kernels.
@@ -226,11 +227,10 @@ class Dispatcher:
         """Do on the request's own task whatever is quick, and leave the rest to a worker."""
         binding, script = flight.binding, flight.binding.script
         try:
-            if binding.light and (slot := self.memory.take_idle(binding)):
+            if flight.is_light() and (slot := self.memory.take_idle(binding)):
                 replay = self._board(flight, slot)
                 replay.advance(self._slice(flight))
-                is_short = script.measured < _POLL_SECONDS[script.info.kind]
-                if replay.enqueued and is_short and (CORES > 1 or not script.info.is_cpu):
+                if replay.enqueued and self._is_worth_polling(flight, replay):
                     if not self._may_keep(flight, loop):
                         await checkpoint(loop)
                     while (spin := self._spin(flight)) and not flight.abandoned:
@@ -247,6 +247,16 @@ class Dispatcher:
             raise
         else:
             self._hand_over([flight])
+
+    def _is_worth_polling(self, flight: Flight, replay: Replay) -> bool:
+        """Not for a stream's large item: the threads that copy the next need the GIL."""
+        script = replay.script
+        if script.measured >= _POLL_SECONDS[script.info.kind]:
+            return False
+        if flight.binding.light:
+            return CORES > 1 or not script.info.is_cpu
+        streamed = Pinned in map(type, flight.requests[0].inputs.values())
+        return not streamed and replay.bytes_to_copy_out() < LARGE_BYTES
 
     def _may_keep(self, flight: Flight, loop: Any) -> bool:
         """An urgent request need not yield to the tasks of a flood, but never twice running.

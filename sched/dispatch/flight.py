@@ -10,8 +10,8 @@ import numpy as np
 from clsched.device import Device
 from clsched.dispatch.tenant import Request
 from clsched.outcome import wake
-from clsched.queues import Binding, Chore, Replay
-from clsched.queues.copies import Copier
+from clsched.queues import LARGE_BYTES, Binding, Chore, Replay
+from clsched.queues.copies import BRIEF_BYTES, Copier
 from clsched.queues.lanes import Lane
 from clsched.queues.slot import Slot
 from clsched.tensor import Array
@@ -34,6 +34,13 @@ class Flight:
         """It waits for a user's host step, and leaves the device to others."""
         self._kept: dict[str, Any] = {}
 
+    def is_light(self) -> bool:
+        """Whether an event loop can make the copies that come with enqueueing one request."""
+        if self.binding.light or self.binding.script.info.is_cpu:
+            return self.binding.light
+        staged = sum([a.nbytes for a in self.requests[0].inputs.values() if type(a) is np.ndarray])
+        return staged < (BRIEF_BYTES if self.alone else LARGE_BYTES)
+
     def board(self, slot: Slot, lane: Lane, kept: dict[str, Any]) -> Replay:
         """`kept` has a pyopencl array for each output that stays on the device."""
         plan, requests = self.binding.script.plan, self.requests
@@ -49,7 +56,7 @@ class Flight:
         for name, array in kept.items():
             if array.size:
                 slot.bring(plan.outputs[name].storage, array.base_data)
-        replay = self.replay = Replay(slot, lane, self.binding, inputs, self._ask)
+        replay = self.replay = Replay(slot, lane, self.binding, inputs, self._ask, alone=self.alone)
         if events:
             replay.after(events)
         return replay
@@ -59,22 +66,22 @@ class Flight:
         replay, requests = self.replay, self.requests
         assert replay is not None
         results: list[dict[str, Any]] = [{} for _ in requests]
-        copies: list[tuple[Array, Array]] = []
         for name, view in replay.script.plan.outputs.items():
             if name in self._kept:
                 results[0][name] = self._kept[name]
                 continue
             whole = replay.contents(view.storage).reshape(self.binding.output_shapes[name])
-            if len(requests) == 1 and replay.is_fresh(view.storage):
-                results[0][name] = whole
-            elif len(requests) == 1 and self.binding.light:
-                results[0][name] = whole.copy()
-            else:
-                for result, part in zip(results, self._parts(name, whole), strict=True):
-                    result[name] = target = np.empty(part.shape, part.dtype)
-                    copies.append((target, part))
-        if copies:
-            device.part(Copier).copy(copies)
+            fresh = replay.is_fresh(view.storage)
+            if len(requests) == 1 and (fresh or self.binding.light):
+                results[0][name] = whole if fresh else whole.copy()
+                continue
+            parts = self._parts(name, whole)
+            # A part keeps the whole alive, which only a loan's bounds make harmless.
+            lent = fresh and not replay.script.info.is_cpu
+            if not (lent and parts[0] is not whole and all(p.flags.c_contiguous for p in parts)):
+                parts = device.part(Copier).copies(parts, alone=self.alone)
+            for result, part in zip(results, parts, strict=True):
+                result[name] = part
         return results
 
     def abandon(self) -> None:

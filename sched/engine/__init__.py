@@ -23,8 +23,9 @@ if TYPE_CHECKING:
     from clsched.device import Device, DeviceChoice
     from clsched.engine.explain import Explanation
     from clsched.engine.model import Model
+    from clsched.engine.sources import Source
     from clsched.engine.stats import Stats
-    from clsched.engine.stream import Results, Source
+    from clsched.engine.stream import Results
     from clsched.engine.trace import Trace
     from clsched.plan import Plan
     from clsched.queues.timeline import Span
@@ -129,13 +130,13 @@ class Engine:
         At most `in_flight` items are taken from the source before their results are.
         """
         model = self._open
-        from clsched.engine.stream import Results
+        from clsched.engine.stream import streamed
 
         require_positive("in_flight", in_flight)
         if isinstance(source, Mapping):
             raise TypeError("a stream takes an iterable of requests: pass one request to `run`")
         run = partial(self.run, priority=priority, keep_on_device=keep_on_device)
-        return Results(model, run, int(in_flight)).fed(source)
+        return streamed(model, run, source, int(in_flight))
 
     async def warmup(
         self,

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import importlib
 import threading
 import time
@@ -76,8 +75,10 @@ class Plans:
         With `like`, a plan of that case's size class is used, if it is right for these shapes too.
         """
         if binding := self._bindings.get(case):
-            with contextlib.suppress(KeyError):  # Another thread has just evicted it.
+            try:  # noqa: SIM105  `suppress` would take a twentieth of a request's time.
                 self._scripts.move_to_end(binding.script)
+            except KeyError:  # Another thread has just evicted it.
+                pass
             return binding
         for spec, shape in zip(case.graph.inputs, case.shapes, strict=True):
             check_shape(spec, shape)

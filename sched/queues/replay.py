@@ -51,6 +51,8 @@ class Replay:
         binding: Binding,
         inputs: Mapping[Storage, Sequence[Array]],
         ask: Callable[[Chore], None],
+        *,
+        alone: bool,
     ) -> None:
         if slot.binding is not binding:
             slot.bind(binding)
@@ -69,6 +71,7 @@ class Replay:
         self.host_times: dict[int, tuple[float, float]] = {}
         self.enqueue_times: dict[int, float] = {}
         self._ask = ask
+        self._alone = alone
         self._commands, self._starts = slot.commands(profiled=lane.profiled)
         self._pending = self.script.segments
         self._ended = 0
@@ -185,7 +188,12 @@ class Replay:
 
     def is_fresh(self, storage: Storage) -> bool:
         """Whether `contents` gives an array that was made for this request's download."""
-        return self.script.info.is_cpu and storage in self.slot.downloads
+        return storage in self.slot.host and storage in self.slot.downloads
+
+    def bytes_to_copy_out(self) -> int:
+        """Of the downloads, once they are enqueued."""
+        downloads = self.slot.downloads.items()
+        return sum([t.nbytes.value for storage, t in downloads if storage not in self.slot.host])
 
     def drain(self) -> None:
         """Wait until nothing uses the slot, and make it fit for the next request."""
@@ -312,7 +320,7 @@ class Replay:
         return arrays
 
     def _upload(self, index: int) -> None:
-        """Each piece goes to the device as soon as it is staged."""
+        """On an idle device, each piece goes to it as soon as it is staged."""
         slot, step = self.slot, self.script.plan.steps[index]
         assert isinstance(step.action, Upload) and step.queue != HOST
         storage, transfer = step.action.storage, slot.transfers[step.action]
@@ -332,8 +340,13 @@ class Replay:
             for part in filter(np.size, parts):
                 send(part.ctypes.data - start, start, start + part.nbytes)
                 start += part.nbytes
+        elif self._alone:
+            self.lane.device.part(Copier).stage(
+                (staging, parts), partial(send, staging.ctypes.data)
+            )
         else:
-            self.lane.device.part(Copier).stage(parts, staging, partial(send, staging.ctypes.data))
+            self.lane.device.part(Copier).fill([(staging, parts)], alone=False)
+            send(staging.ctypes.data, 0, transfer.nbytes.value)
         self.host_times[index] = began, time.perf_counter()
         if step.flush or self.lane.profiled:
             self.enqueue_times[index] = time.perf_counter()

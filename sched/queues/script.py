@@ -18,7 +18,7 @@ from clsched.plan import HOST, Download, HostCall, Plan, Upload
 from clsched.tensor import MAX_ELEMENTS, Array, Kind, Storage
 
 LARGE_BYTES = 2 << 20
-"""Copies from this size on are never made on an event loop."""
+"""Copies from this size on are made by other threads than an event loop's."""
 _BRIEF_WORK = 20_000
 
 

@@ -18,6 +18,7 @@ from clsched.device import Device, api
 from clsched.kernel import Launch
 from clsched.plan import HOST, Download, Step, Upload, allocations
 from clsched.queues.copies import Pinned
+from clsched.queues.loans import LEAST_BYTES, Loans
 from clsched.queues.script import Binding, extent_key
 from clsched.tensor import FLOAT16, Array, Kind, Storage
 
@@ -76,6 +77,7 @@ class Transfer:
         self.address = c_void_p(self.staging_address)
         self.elements = np.empty(0)
         """As much of the staging as this request uses."""
+        self.loans: Loans | None = None
 
     def resize(self, nbytes: int) -> None:
         self.nbytes.value = nbytes
@@ -117,6 +119,10 @@ class Slot:
             for n, action in enumerate(script.transfers)
         }
         self.downloads = {a.storage: t for a, t in self.transfers.items() if type(a) is Download}
+        for view in plan.outputs.values():
+            output = self.downloads.get(view.storage)
+            if output and output.staging is not None and output.staging.size >= LEAST_BYTES:
+                output.loans = Loans(device, output.staging.size)
         self._kernels: dict[Launch, c_void_p] = {}
         self._grids: dict[tuple[object, int], c_size_t] = {}
         self._uses: defaultdict[object, list[tuple[c_void_p, int]]] = defaultdict(list)
@@ -250,6 +256,8 @@ class Slot:
             yield partial(self._stage, transfer)
         elif transfer.staging is None:
             yield partial(self._make_target, transfer)
+        elif transfer.loans:
+            yield partial(self._borrow_target, transfer, transfer.loans)
         region = (self._handle(action.storage), 0, api.ZERO, transfer.nbytes, transfer.address)
         yield partial(call, queue, *region, *order)
 
@@ -276,3 +284,10 @@ class Slot:
         target = np.empty(transfer.nbytes.value // dtype.itemsize, dtype)
         self.host[transfer.storage] = (target,)
         transfer.address.value = target.ctypes.data
+
+    def _borrow_target(self, transfer: Transfer, loans: Loans) -> None:
+        if (lent := loans.take()) is None:
+            transfer.address.value = transfer.staging_address
+            return
+        self.host[transfer.storage] = (lent[: transfer.nbytes.value].view(transfer.storage.dtype),)
+        transfer.address.value = lent.ctypes.data
