@@ -1,20 +1,23 @@
 """Copies on the host that several threads share."""
 
+import signal
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import ml_dtypes
 import numpy as np
 import pytest
 
-from clsched.queues import copies, gather
+from clsched.queues import copies, hands
 
 
-@pytest.fixture(params=["gathered", "one by one"])
-def copier(request, monkeypatch):
-    monkeypatch.setattr(copies, "_THREADS", 4)
-    if request.param == "one by one":
-        monkeypatch.setattr(gather, "_libc", None)
-    return copies.Copier(None)
+@pytest.fixture(scope="module", params=[hands.NewHand, hands.PythonHand], ids=["own", "python"])
+def copier(request):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(copies, "_THREADS", 4)
+        patch.setattr(copies, "_MOST_HANDS", 4)
+        patch.setattr(hands, "NewHand", request.param)
+        yield copies.Copier(None)
 
 
 SIZES = [
@@ -23,7 +26,7 @@ SIZES = [
     [19_267_585],
     [602_112] * 32,
     [3 << 20, 7, 0, 9 << 20, 70_001],
-    [301] * 1500,  # More than one system call takes.
+    [301] * 1500,
 ]
 each_size = pytest.mark.parametrize("sizes", SIZES, ids=lambda sizes: f"{len(sizes)}-{sum(sizes)}")
 
@@ -54,21 +57,41 @@ def test_a_failed_send_leaves_no_thread_writing(copier, rng, sizes):
 
 
 @each_size
-def test_targets_are_filled_when_that_is_reported_and_no_further(copier, rng, sizes):
+def test_targets_are_filled_and_no_further(copier, rng, sizes):
     sources = [parts_of(rng, sizes), parts_of(rng, sizes[::-1])]
-    targets, seen, filled = np.zeros((2, sum(sizes) + 3), np.uint8), [], threading.Event()
-    copier.start(
-        [*zip(targets, sources, strict=True)], lambda: (seen.append(targets.copy()), filled.set())
-    )
-    assert filled.wait(60)
-    for target, parts in zip(seen[0], sources, strict=True):
+    targets = np.zeros((2, sum(sizes) + 3), np.uint8)
+    copier.fill([*zip(targets, sources, strict=True)])
+    for target, parts in zip(targets.copy(), sources, strict=True):
         assert np.array_equal(target, np.concatenate([*parts, [0, 0, 0]]))
+
+
+def test_many_callers_share_the_threads_while_signals_strike_them(copier):
+    def caller(seed):
+        rng = np.random.default_rng(seed)
+        pool, wrong = rng.integers(1, 256, 3 << 20, np.uint8), 0
+        for _ in range(100):
+            parts = np.split(pool, np.sort(rng.integers(pool.size, size=rng.integers(9))))[1:]
+            target = np.zeros(sum(map(len, parts)), np.uint8)
+            copier.fill([(target, parts)])
+            wrong += not np.array_equal(target, pool[pool.size - target.size :])
+            for thread in threading.enumerate():
+                if thread.name == "clsched copies" and thread.is_alive():
+                    signal.pthread_kill(thread.ident, signal.SIGUSR1)
+        return wrong
+
+    before = signal.signal(signal.SIGUSR1, lambda *_: None)
+    try:
+        with ThreadPoolExecutor(3) as callers:
+            assert sum(callers.map(caller, range(3))) == 0
+    finally:
+        signal.signal(signal.SIGUSR1, signal.SIG_IGN)  # Which drops those that are pending.
+        signal.signal(signal.SIGUSR1, before)
 
 
 @each_size
 @pytest.mark.parametrize("odd", [np.ones((30, 5)).T, np.ones((), ml_dtypes.bfloat16)])
 def test_copies_of_any_array_are_its_own(copier, rng, sizes, odd):
     arrays = [*parts_of(rng, sizes), odd]
-    for made, array in zip(copier.copies(arrays, alone=True), arrays, strict=True):
+    for made, array in zip(copier.copies(arrays), arrays, strict=True):
         assert np.array_equal(made, array) and made.dtype == array.dtype
         assert made.flags.carray and not np.shares_memory(made, array)

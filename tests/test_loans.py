@@ -29,7 +29,7 @@ def is_lent(array):
 
 async def first_lent(make):
     with anyio.fail_after(60):
-        while not is_lent(array := await make()):
+        while not is_lent(array := await make()):  # noqa: ASYNC110
             await anyio.sleep(0.001)
     return array
 
@@ -39,7 +39,6 @@ async def test_a_result_stays_as_it_is_while_any_view_of_it_lives():
         corner = (await first_lent(lambda: result(engine, 6)))[0, -3:].view(np.int32)
         kept = [await result(engine, number) for number in range(30)]
         assert not all(map(is_lent, kept))
-    del engine
     gc.collect()
     assert [(y.min(), y.max()) for y in kept] == [(n, n) for n in range(1, 31)]
     assert corner.view(np.float32).tolist() == [7, 7, 7]
@@ -90,6 +89,6 @@ async def test_a_forked_child_has_its_own_copy_and_the_parent_pins_anew():
             intact = (y == 2).all()
             y[:] = 0
             os._exit(0 if intact else 1)
-        assert os.waitpid(child, 0)[1] == 0
+        assert os.waitpid(child, 0)[1] == 0  # noqa: ASYNC222
         assert (y == 2).all() and not is_lent(y)
         assert ((await first_lent(lambda: result(engine, 4))) == 5).all()

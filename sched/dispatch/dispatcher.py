@@ -7,7 +7,6 @@ Otherwise a worker thread drives the flight, so that it depends on no event loop
 from __future__ import annotations
 
 import math
-import os
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -25,7 +24,7 @@ from clsched.errors import DeviceError, Error
 from clsched.log import log
 from clsched.outcome import Outcome, call_soon, checkpoint, current_loop, fail_all, wake
 from clsched.queues import LARGE_BYTES, Binding, Lanes, Memory, Replay
-from clsched.queues.copies import Pinned
+from clsched.queues.hands import relax
 from clsched.queues.slot import Slot
 from clsched.queues.timeline import Span, spans_of
 
@@ -36,11 +35,14 @@ On a CPU, polling takes a core from the kernels.
 """
 _SPIN_SECONDS, _URGENT_SPIN_SECONDS = 300e-6, 600e-6
 """How long polling keeps the event loop from other tasks."""
+_GLANCE_SECONDS = 1e-9
 _BRIEF_SECONDS = 100e-6
 _CONTEST_SECONDS = 1.0
 """How long lower priorities keep to short slices after a more urgent request."""
 _PAUSE_SECONDS = 0.1
 """The longest that a slice is held back, since the urgent flight's loop may be blocked."""
+ESCORT = True
+_CROWD_SECONDS = 2e-3
 _TENANT_FLIGHTS = 64
 """Bounds the slots held by requests that are waiting for users' host steps."""
 
@@ -78,7 +80,8 @@ class Dispatcher:
         try:
             if flight := self._submit(request, loop):
                 await self._accompany(flight, loop)
-                if request.done:
+                # Those of one batch go on in the same turn of the loop, and so can meet again.
+                if request.done and len(flight.requests) == 1:
                     return request.result()
             if request.binding.script.calls_user:
                 await do_chores(request, loop)
@@ -87,6 +90,15 @@ class Dispatcher:
         finally:
             if not request.done:
                 self._cancel(request)
+
+    def can_stream(self, request: Request) -> bool:
+        """Whether a stream's own loop had best enqueue and poll for it, `depth - 1` at a time.
+
+        Threads would take longer to hand each other the GIL than a GPU does for such a request.
+        """
+        script = request.binding.script
+        short = script.measured < _POLL_SECONDS["gpu"] and not script.calls_user
+        return short and not (request.merger or self.device.is_cpu)
 
     def others(self, tenant: Tenant) -> int:
         """How many requests other engines have here."""
@@ -110,7 +122,7 @@ class Dispatcher:
     # Choosing. Those without a `with self._lock` need it held.
 
     def _submit(self, request: Request, loop: Any) -> Flight | None:
-        """Queue a request. Returns its flight if it starts at once and alone."""
+        """Queue a request. Returns its flight if it starts at once."""
         tenant, priority = request.tenant, request.priority
         with self._lock:
             self.device.check()
@@ -118,25 +130,34 @@ class Dispatcher:
                 raise type(tenant.refusal)(*tenant.refusal.args)
             if not tenant.flights and not tenant.waiting:
                 tenant.used = max(tenant.used, self._clock)  # Idle time earns no credit.
-            if not self._flights and not self._queued:
+            if not (self._flights or self._queued or self._is_crowded(request)):
                 return self._depart([request], request.binding)
-            tenant.add(request)
+            full = tenant.add(request) and ESCORT
             self._queued[tenant] = None
-            if self._pump_due == (loop, priority):
+            if self._pump_due == (loop, priority) and not full:
                 return None
             if priority > self._lowest():
                 self._contest = priority, time.perf_counter() + _CONTEST_SECONDS
             if not self._has_room(tenant, priority):
                 return None
-            if request.merger and any(f.tenant is tenant for f in self._ahead(priority)):
-                # The device is busy anyway, so let the tasks that are ready add their requests.
-                self._pump_due = loop, priority
+            if not full and self._expects_more(request):
+                self._pump_due = loop, priority  # Let the tasks that are ready add their requests.
                 call_soon(loop, self._pump)
                 return None
             flights = self._choose()
-        own = next((flight for flight in flights if flight.requests == [request]), None)
+            own = request.flight
+        if own and len(own.requests) > 1 and (self.device.is_cpu or self._is_contested(own)):
+            own = None
         self._hand_over([flight for flight in flights if flight is not own])
         return own
+
+    def _is_crowded(self, request: Request) -> bool:
+        return bool(request.merger) and time.perf_counter() < request.tenant.crowded_until
+
+    def _expects_more(self, request: Request) -> bool:
+        """Whether to hold it for one turn of the loop: its engine is busy, or was just now."""
+        ahead = self._ahead(request.priority) if request.merger else ()
+        return any(f.tenant is request.tenant for f in ahead) or self._is_crowded(request)
 
     def _pump(self) -> None:
         with self._lock:
@@ -185,6 +206,7 @@ class Dispatcher:
         tenant.running += len(requests)
         if requests[0].counted:
             tenant.batches[len(requests)] += 1
+        tenant.crowded_until = 0.0
         self._clock = tenant.used
         tenant.used += binding.script.seconds
         return flight
@@ -229,7 +251,10 @@ class Dispatcher:
         try:
             if flight.is_light() and (slot := self.memory.take_idle(binding)):
                 replay = self._board(flight, slot)
-                replay.advance(self._slice(flight))
+                if not (binding.light or flight.alone):
+                    await replay.stage()
+                if not flight.abandoned:
+                    replay.advance(self._slice(flight))
                 if replay.enqueued and self._is_worth_polling(flight, replay):
                     if not self._may_keep(flight, loop):
                         await checkpoint(loop)
@@ -237,8 +262,8 @@ class Dispatcher:
                         if replay.poll(spin):
                             self._land(flight, replay, ended=True)
                             return
-                        if script.info.is_cpu and hasattr(os, "sched_yield"):
-                            os.sched_yield()  # The runtime's thread may be waiting for this core.
+                        if script.info.is_cpu or spin == _GLANCE_SECONDS:
+                            relax()  # The runtime's thread or the source's may be waiting.
                         await checkpoint(loop)
         except Exception as error:
             self.device.workers.start(partial(self._abort, flight, error))
@@ -249,14 +274,12 @@ class Dispatcher:
             self._hand_over([flight])
 
     def _is_worth_polling(self, flight: Flight, replay: Replay) -> bool:
-        """Not for a stream's large item: the threads that copy the next need the GIL."""
         script = replay.script
         if script.measured >= _POLL_SECONDS[script.info.kind]:
             return False
         if flight.binding.light:
             return CORES > 1 or not script.info.is_cpu
-        streamed = Pinned in map(type, flight.requests[0].inputs.values())
-        return not streamed and replay.bytes_to_copy_out() < LARGE_BYTES
+        return replay.bytes_to_copy_out() < LARGE_BYTES
 
     def _may_keep(self, flight: Flight, loop: Any) -> bool:
         """An urgent request need not yield to the tasks of a flood, but never twice running.
@@ -279,9 +302,14 @@ class Dispatcher:
         """How long to poll without yielding. Not at all if the loop has better things to do."""
         if time.perf_counter() - flight.began > 2 * _POLL_SECONDS[flight.binding.script.info.kind]:
             return 0
-        if len(self._flights) == 1:
-            return _SPIN_SECONDS
-        return _URGENT_SPIN_SECONDS if len(self._ahead(flight.priority)) == 1 else 0
+        if len(flight.requests) == 1 and not flight.requests[0].streamed:
+            if len(self._flights) == 1:
+                return _SPIN_SECONDS
+            if len(self._ahead(flight.priority)) == 1:
+                return _URGENT_SPIN_SECONDS
+        # The last place is left to a worker, lest a blocked loop hold up all others.
+        spare = len(self._flights) < self.depth and not self._is_contested(flight)
+        return _GLANCE_SECONDS if spare and not self.device.is_cpu else 0
 
     def _drive(self, flight: Flight) -> None:
         try:
@@ -365,10 +393,12 @@ class Dispatcher:
                 wanted += spans
             for record in [*self.recorders]:
                 record(self, flight.tenant, flight.requests, spans)
+        if len(flight.requests) > 1:
+            flight.tenant.crowded_until = time.perf_counter() + _CROWD_SECONDS
         following = self._retire(flight)
         for request, outputs in zip(flight.requests, results, strict=True):
             request.succeed(outputs)
-        if not ended:
+        if not ended or len(flight.requests) > 1:
             wake(flight.requests)
         self._hand_over(following)
 

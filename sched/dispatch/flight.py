@@ -35,11 +35,10 @@ class Flight:
         self._kept: dict[str, Any] = {}
 
     def is_light(self) -> bool:
-        """Whether an event loop can make the copies that come with enqueueing one request."""
-        if self.binding.light or self.binding.script.info.is_cpu:
-            return self.binding.light
-        staged = sum([a.nbytes for a in self.requests[0].inputs.values() if type(a) is np.ndarray])
-        return staged < (BRIEF_BYTES if self.alone else LARGE_BYTES)
+        """Whether an event loop can see to the copies that come with enqueueing it."""
+        binding = self.binding
+        brief = not binding.script.info.is_cpu and sum(binding.transfer_bytes) < BRIEF_BYTES
+        return binding.light or brief
 
     def board(self, slot: Slot, lane: Lane, kept: dict[str, Any]) -> Replay:
         """`kept` has a pyopencl array for each output that stays on the device."""
@@ -72,14 +71,14 @@ class Flight:
                 continue
             whole = replay.contents(view.storage).reshape(self.binding.output_shapes[name])
             fresh = replay.is_fresh(view.storage)
-            if len(requests) == 1 and (fresh or self.binding.light):
+            if len(requests) == 1 and (fresh or whole.nbytes < LARGE_BYTES):
                 results[0][name] = whole if fresh else whole.copy()
                 continue
             parts = self._parts(name, whole)
             # A part keeps the whole alive, which only a loan's bounds make harmless.
             lent = fresh and not replay.script.info.is_cpu
             if not (lent and parts[0] is not whole and all(p.flags.c_contiguous for p in parts)):
-                parts = device.part(Copier).copies(parts, alone=self.alone)
+                parts = device.part(Copier).copies(parts)
             for result, part in zip(results, parts, strict=True):
                 result[name] = part
         return results

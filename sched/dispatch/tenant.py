@@ -47,6 +47,7 @@ class Request(Outcome[dict[str, Any]]):
         "priority",
         "rows",
         "spans",
+        "streamed",
         "tenant",
     )
 
@@ -63,6 +64,8 @@ class Request(Outcome[dict[str, Any]]):
         self.rows = 1
         self.counted = True
         """False for those that the engine makes up, to warm up and to tune."""
+        self.streamed = False
+        """Whether its task shares a loop with others that are about to submit the next ones."""
         self.flight: Flight | None = None
         self.chores: list[Chore] = []
         self.spans: list[Span] | None = None
@@ -80,6 +83,8 @@ class Tenant:
         self.flights = 0
         self.used = 0.0
         """Device time, on the dispatcher's clock."""
+        self.crowded_until = 0.0
+        """Until when those who were just answered together may come back together."""
         self.batches = Counter[int]()
         """How many flights carried each number of requests."""
         self.emptied: list[Outcome[None]] = []
@@ -87,14 +92,17 @@ class Tenant:
         self._order: list[tuple[int, int]] = []
         self._peers: dict[tuple[Merger, int], OrderedDict[int, Request]] = {}
 
-    def add(self, request: Request) -> None:
+    def add(self, request: Request) -> bool:
+        """Returns whether there are now enough like it for a full batch."""
         self.waiting[request.number] = request
         heapq.heappush(self._order, (-request.priority, request.number))
         if request.merger:
             key = request.merger, request.priority
             if key not in self._peers:
                 self._peers[key] = OrderedDict()
-            self._peers[key][request.number] = request
+            (peers := self._peers[key])[request.number] = request
+            return len(peers) * request.rows >= request.merger.most
+        return False
 
     def remove(self, request: Request) -> None:
         if self.waiting.pop(request.number, None) and request.merger:

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from clsched.compiler.options import Precision
     from clsched.device import Device, DeviceChoice
     from clsched.engine.explain import Explanation
-    from clsched.engine.model import Model
+    from clsched.engine.model import Model, Turns
     from clsched.engine.sources import Source
     from clsched.engine.stats import Stats
     from clsched.engine.stream import Results
@@ -135,7 +135,11 @@ class Engine:
         require_positive("in_flight", in_flight)
         if isinstance(source, Mapping):
             raise TypeError("a stream takes an iterable of requests: pass one request to `run`")
-        run = partial(self.run, priority=priority, keep_on_device=keep_on_device)
+        urgency = operator.index(priority)
+
+        async def run(inputs: Mapping[str, Any], turns: Turns) -> dict[str, Any]:
+            return await self._open.run(inputs, urgency, keep_on_device, turns)
+
         return streamed(model, run, source, int(in_flight))
 
     async def warmup(

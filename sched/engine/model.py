@@ -7,9 +7,10 @@ import threading
 import time
 from collections import Counter, deque
 from collections.abc import Iterable, Mapping
+from contextlib import AbstractAsyncContextManager
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 from attrs import evolve
 
@@ -36,6 +37,7 @@ from clsched.outcome import offload
 from clsched.queues import Binding
 from clsched.tune import Store
 
+Turns: TypeAlias = AbstractAsyncContextManager[object]
 _LATENCIES = 4096
 
 
@@ -56,7 +58,10 @@ class Model:
         names, seconds = [device.name for device in devices], time.perf_counter() - start
         log.log("info", "loaded", model=self.name, devices=names, seconds=seconds)
 
-    async def run(self, inputs: Mapping[str, Any], priority: int, keep: Kept) -> dict[str, Any]:
+    async def run(
+        self, inputs: Mapping[str, Any], priority: int, keep: Kept, turns: Turns | None = None
+    ) -> dict[str, Any]:
+        """A stream's items come with its `turns`."""
         start, ending, runner, request = time.perf_counter(), "cancelled", None, None
         try:
             arrays = named(self.graph.inputs, inputs)
@@ -68,7 +73,12 @@ class Model:
             found = runner.plans.find(case) or await runner.bind(case)
             if isinstance(found, Binding):
                 request = runner.request(case, found, arrays, priority)
-                outputs = await runner.dispatcher.run(request)
+                if turns is None or not runner.dispatcher.can_stream(request):
+                    outputs = await runner.dispatcher.run(request)
+                else:
+                    request.streamed = True
+                    async with turns:
+                        outputs = await runner.dispatcher.run(request)
             else:
                 outputs = await runner.execute(case, arrays, partial(runner.submit, priority, None))
             ending = "completed"

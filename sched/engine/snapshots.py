@@ -13,9 +13,9 @@ from attrs import define, field
 from clsched.device import api
 from clsched.engine.inputs import converted, is_clean, is_on_device, is_quick, named
 from clsched.engine.model import Model
-from clsched.outcome import Outcome, offload, wake
+from clsched.outcome import offload
 from clsched.queues import LARGE_BYTES
-from clsched.queues.copies import Copier, Fill, Pinned
+from clsched.queues.copies import BRIEF_BYTES, Copier, Fill, Pinned
 from clsched.tensor import Array, TensorSpec
 
 
@@ -40,14 +40,11 @@ class Snapshots:
         begin, quick = self._beginning(inputs)
         snapshot, fills = begin() if quick else await offload(self._device.workers.start, begin)
         if fills:
-            filled = Outcome[None]()
-
-            def ring() -> None:
-                filled.succeed(None)
-                wake([filled])
-
-            self._device.part(Copier).start(fills, ring)
-            await filled.wait()
+            copier = self._device.part(Copier)
+            if self._device.is_cpu or sum(part.nbytes for _, (part,) in fills) > BRIEF_BYTES:
+                await offload(self._device.workers.start, partial(copier.fill, fills))
+            else:
+                await copier.start(fills).polled()
         return snapshot
 
     def take_here(self, inputs: Mapping[str, Any]) -> Snapshot:

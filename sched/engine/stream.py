@@ -10,7 +10,7 @@ from typing import Any, Self
 import anyio
 import anyio.abc
 
-from clsched.engine.model import Model
+from clsched.engine.model import Model, Turns
 from clsched.engine.snapshots import Snapshot, Snapshots
 from clsched.engine.sources import Inputs, Reader, Source, reader_of
 from clsched.errors import EngineClosed
@@ -92,12 +92,17 @@ class Results:
 
 @contextlib.asynccontextmanager
 async def streamed(
-    model: Model, run: Callable[[Inputs], Awaitable[dict[str, Any]]], source: Source, in_flight: int
+    model: Model,
+    run: Callable[[Inputs, Turns], Awaitable[dict[str, Any]]],
+    source: Source,
+    in_flight: int,
 ) -> AsyncIterator[Results]:
     """The block's own exception is raised as it is, and not within a group."""
     snapshots, error = Snapshots(model, in_flight), None
     reader = reader_of(source, snapshots, in_flight)
-    results = Results(run, reader, snapshots)
+    depth = sum(runner.dispatcher.depth - 1 for runner in model.runners)
+    turns = anyio.Semaphore(depth, fast_acquire=True)
+    results = Results(lambda inputs: run(inputs, turns), reader, snapshots)
     try:
         async with anyio.create_task_group() as group:
             reader.start(group)

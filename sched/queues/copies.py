@@ -1,39 +1,34 @@
 """Large copies on the host, shared out among threads."""
 
-import contextlib
 import functools
 import itertools
 import os
-import threading
 from collections.abc import Callable, Sequence
-from functools import partial
-from queue import Empty, SimpleQueue
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from clsched.device import Device
-from clsched.device.workers import CORES, Workers
-from clsched.queues.gather import Gather, relax
+from clsched.device.workers import CORES
+from clsched.outcome import checkpoint, current_loop
+from clsched.queues import hands
 from clsched.tensor import Array
 
 Fill: TypeAlias = tuple[Array, Sequence[Array]]
 """A target, and the parts to lay end to end in it. All are contiguous."""
+_Row: TypeAlias = tuple[int, int, int, int, int]
+"""A copy: which array is its target and where in it, the same for its source, and its bytes."""
 
-_THREADS = max(1, min(8, CORES - 1))
-_BUSY_THREADS = min(4, _THREADS)
-"""Beside other requests, more threads' turns at the GIL would cost more than their speed gains."""
-_STREAM_THREADS = _THREADS
+_THREADS = min(6, CORES)
+"""So many reach the memory's own limit."""
 BRIEF_BYTES = _THREADS * (8 << 20)
 """So much is copied in about a millisecond."""
-_SHARE_BYTES = 600 << 10
+_SHARE_BYTES = 512 << 10
 """Less is copied sooner than a thread wakes."""
-_PIECE_BYTES = 512 << 10
+_PIECE_BYTES = 1 << 20
 _MOST_WAVES = 8
-_SEND_BYTES = 1 << 20
 _HELD_BYTES = 256 << 10
 """Less is copied sooner than the GIL comes back from a busy event loop."""
-_WAKE_SECONDS = 300e-6
 _RAISED = np.ones(1, np.uint8)
 
 
@@ -41,164 +36,139 @@ class Pinned(np.ndarray[Any, Any]):
     """An input that lies in pinned memory already, and needs no staging."""
 
 
-class _Layout(NamedTuple):
-    """The threads take pieces in turn, and after each they copy a raised flag to its place."""
-
-    piece_bytes: int
-    pieces: int
-    regions: Array
-    """As for `Gather`, but with offsets for addresses."""
-    owners: Array
-    """Whose offsets those are: the flags', the raised flag's, then each target's and its parts'."""
-    shares: list[tuple[int, int, int]]
-    """Each thread's arguments for `Gather.copy`."""
+def is_pinned(parts: Sequence[Array]) -> bool:
+    return len(parts) == 1 and type(parts[0]) is Pinned
 
 
 @functools.lru_cache(256)
-def _layout(sizes: tuple[tuple[int, ...], ...], threads: int) -> _Layout:
+def _shares(
+    sizes: tuple[tuple[int, ...], ...], threads: int, waves: int
+) -> tuple[int, int, list[list[_Row]]]:
+    """The bytes of a piece, how many there are, and each thread's copies.
+
+    Threads take pieces in turn, and raise a flag after each. Array 0 holds the flags and array 1
+    a raised one. Then come each target and its parts.
+    """
     total = sum(map(sum, sizes))
-    waves = min(max(1, total // (threads * _PIECE_BYTES)), _MOST_WAVES)
     step = 4096 * max(1, -(-total // (4096 * waves * threads)))
-    pieces: list[list[tuple[int, ...]]] = [[] for _ in range(max(1, -(-total // step)))]
-    owners, done = itertools.count(2), 0
+    pieces: list[list[_Row]] = [[] for _ in range(-(-total // step))]
+    arrays, done = itertools.count(2), 0
     for parts in sizes:
-        target, base = next(owners), done
+        target, base = next(arrays), done
         for size in parts:
-            source, start = next(owners), done
+            source, start = next(arrays), done
             while length := min(start + size - done, step - done % step):
-                pieces[done // step].append((target, source, done - base, done - start, length))
+                pieces[done // step].append((target, done - base, source, done - start, length))
                 done += length
-    rows: list[tuple[int, ...]] = []
-    shares = []
-    for thread in range(min(threads, len(pieces))):
-        first = len(rows)
-        for number in range(thread, len(pieces), threads):
-            rows += [*pieces[number], (0, 1, number, 0, 1)]
-        shares.append((first, len(rows), sum(row[-1] for row in rows[first:])))
-    table = np.array(rows, np.uintp).T
-    regions = np.stack([table[2:4], table[[4, 4]]], axis=-1)
-    return _Layout(step, len(pieces), regions, table[:2].astype(np.intp), shares)
+    for number, piece in enumerate(pieces):
+        piece.append((0, number, 1, 0, 1))
+    shares = [[*itertools.chain(*pieces[n::threads])] for n in range(min(threads, len(pieces)))]
+    return step, len(pieces), shares
 
 
 class Copying:
-    """Copies that are under way once their `jobs` are. One thread may wait for them."""
+    """Copies that are under way. One thread at a time may use it, and must `wait` in the end."""
 
-    def __init__(
-        self, fills: Sequence[Fill], threads: int, then: Callable[[], object] | None = None
-    ) -> None:
+    def __init__(self, copier: "Copier", fills: Sequence[Fill], *, piecewise: bool) -> None:
         sizes = tuple([tuple([part.nbytes for part in parts]) for _, parts in fills])
         self.nbytes = sum(map(sum, sizes))
-        layout = self._layout = _layout(sizes, min(threads, max(1, self.nbytes // _SHARE_BYTES)))
-        self._flags = bytearray(layout.pieces)
-        self._arrays = [np.frombuffer(self._flags, np.uint8), _RAISED]
+        self._idle = copier.idle
+        self._hands = copier.hire(self.nbytes // _SHARE_BYTES)
+        waves = self.nbytes // (len(self._hands) * _PIECE_BYTES) if piecewise else 1
+        shares = _shares(sizes, len(self._hands), min(max(waves, 1), _MOST_WAVES))
+        self._piece_bytes, pieces, lists = shares
+        self._flags = bytearray(pieces)
+        arrays = [np.frombuffer(self._flags, np.uint8), _RAISED]
         for target, parts in fills:
-            self._arrays += (target, *parts)
-        addresses = np.array([array.ctypes.data for array in self._arrays], np.uintp)
-        regions = layout.regions.copy()
-        regions[..., 0] += addresses[layout.owners]
-        self._gather = Gather(regions)
-        self._unstarted = len(layout.shares)
-        self._started, self._ended = SimpleQueue[None](), SimpleQueue[None]()
-        self._then = [then] if then else []
+            arrays += (target, *parts)
+        at = [array.ctypes.data for array in arrays]
+        for hand, rows in zip(self._hands, lists, strict=False):
+            hand.held = arrays
+            hand.give([(at[t] + to, at[s] + start, n) for t, to, s, start, n in rows])
 
-    def jobs(self) -> list[Callable[[], None]]:
-        return [partial(self._work, share) for share in self._layout.shares]
+    def ready(self) -> int:
+        """How many of the leading bytes have been copied."""
+        pending = self._flags.find(0)
+        return self.nbytes if pending < 0 else pending * self._piece_bytes
 
-    def await_start(self) -> None:
-        """Leave the GIL to the threads until they need it no more."""
-        with contextlib.suppress(Empty):
-            self._started.get(timeout=_WAKE_SECONDS)
-
-    def follow(self, send: Callable[[int, int], None]) -> None:
-        """Spin, and tell `send(start, stop)` which bytes have become ready."""
-        sent = 0
-        while (pending := self._flags.find(0)) >= 0:
-            if (ready := pending * self._layout.piece_bytes) - sent >= _SEND_BYTES:
-                send(sent, ready)
-                sent = ready
-            else:
-                relax()
-        send(sent, self.nbytes)
+    async def polled(self) -> None:
+        """For brief copies, where being woken by a thread would take nearly as long as they do."""
+        loop = current_loop()
+        try:
+            while 0 in self._flags:
+                hands.relax()
+                await checkpoint(loop)
+        finally:
+            self.wait()
 
     def wait(self) -> None:
-        if 0 in self._flags:
-            self._ended.get()
-
-    def _work(self, share: tuple[int, int, int]) -> None:
-        self._unstarted -= 1
-        if not self._unstarted:
-            self._started.put(None)
-        self._gather.copy(*share)
-        if 0 not in self._flags:  # The first to have the GIL again speaks for all.
-            self._ended.put(None)
-            with contextlib.suppress(IndexError):
-                self._then.pop()()
-
-
-class _Crew(Workers):
-    """A fixed few, each on its own cores: Linux tends to wake a brief job on the waker's core."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self._inboxes = [SimpleQueue[Callable[[], object] | None]() for _ in range(_THREADS)]
-        self._turns = itertools.cycle(self._inboxes)
-        for number, inbox in enumerate(self._inboxes):
-            inbox.put(partial(_keep_to_cores, number))
-            threading.Thread(target=self._serve, args=[inbox], name="clsched", daemon=True).start()
-
-    def start(self, job: Callable[[], object]) -> None:
-        self._idle.clear()
-        next(self._turns).put(job)
-
-
-def _keep_to_cores(number: int) -> None:
-    with contextlib.suppress(AttributeError, OSError):  # Only Linux has it.
-        os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[number::_THREADS])
+        while (pending := self._flags.find(0)) >= 0:
+            self._hands[pending % len(self._hands)].doze()
+        while self._hands:
+            hand = self._hands.pop()
+            hand.held = self._flags  # It may not have left the last copy yet.
+            self._idle.append(hand)
 
 
 class Copier:
     """One for each device."""
 
     def __init__(self, device: Device) -> None:
-        self._crew = _Crew()
+        self.idle: list[hands.Hand] = []
+        self._hired = 0
 
-    def start(self, fills: Sequence[Fill], then: Callable[[], object]) -> None:
-        """`then` is called on another thread, once the targets are filled."""
-        self._begin(Copying(fills, _STREAM_THREADS, then))
+    def hire(self, wanted: int) -> list[hands.Hand]:
+        """At least one, but no more than are left of the usual few."""
+        hired: list[hands.Hand] = []
+        for _ in range(min(max(wanted, 1), _THREADS)):
+            try:
+                hired.append(self.idle.pop())
+            except IndexError:
+                if hired and self._hired >= _MOST_HANDS:
+                    break
+                self._hired += 1
+                hired.append(hands.NewHand(_cores_of(self._hired)))
+        return hired
 
-    def fill(self, fills: Sequence[Fill], *, alone: bool = True) -> None:
+    def start(self, fills: Sequence[Fill]) -> Copying:
+        return Copying(self, fills, piecewise=False)
+
+    def fill(self, fills: Sequence[Fill]) -> None:
         """Blocks."""
-        copying = Copying(fills, _THREADS if alone else _BUSY_THREADS)
-        own, *others = copying.jobs()
-        for job in others:
-            self._crew.start(job)
-        own()
-        copying.wait()
+        self.start(fills).wait()
 
     def stage(self, fill: Fill, send: Callable[[int, int], None]) -> None:
-        """Tell `send(start, stop)` of bytes as they become ready. Blocks.
+        """Spin, and tell `send(start, stop)` of bytes as they become ready.
 
         This thread copies nothing: with its caches full of a copy, each call of a driver would
         take five times as long.
         """
-        copying = self._begin(Copying([fill], _THREADS))
+        copying, sent = Copying(self, [fill], piecewise=True), 0
         try:
-            copying.follow(send)
+            while sent < copying.nbytes:
+                if (ready := copying.ready()) > sent:
+                    send(sent, ready)
+                    sent = ready
+                else:
+                    hands.relax()
         finally:
             copying.wait()
 
-    def copies(self, arrays: Sequence[Array], *, alone: bool) -> list[Array]:
+    def copies(self, arrays: Sequence[Array]) -> list[Array]:
         """New contiguous arrays. Blocks."""
         if not all(array.flags.c_contiguous for array in arrays):
             return [array.copy() for array in arrays]
         if sum([array.nbytes for array in arrays]) < _HELD_BYTES:
             return [np.ndarray(a.shape, a.dtype, bytearray(a.tobytes())) for a in arrays]
         targets = [np.empty(array.shape, array.dtype) for array in arrays]
-        self.fill([(t, [array]) for t, array in zip(targets, arrays, strict=True)], alone=alone)
+        self.fill([(target, [array]) for target, array in zip(targets, arrays, strict=True)])
         return targets
 
-    def _begin(self, copying: Copying) -> Copying:
-        for job in copying.jobs():
-            self._crew.start(job)
-        copying.await_start()
-        return copying
+
+_MOST_HANDS = _THREADS
+
+
+def _cores_of(number: int) -> list[int]:
+    """Each hand has its own, since Linux tends to wake a brief job on the waker's core."""
+    cores = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
+    return cores[number % _THREADS :: _THREADS]

@@ -19,9 +19,9 @@ from attrs import frozen
 from clsched.device import api
 from clsched.errors import Error, InputError, ModelError
 from clsched.plan import FAULT_WORDS, HOST, HostCall, Upload
-from clsched.queues.copies import Copier, Pinned
+from clsched.queues.copies import Copier, Pinned, is_pinned
 from clsched.queues.lanes import Lane
-from clsched.queues.script import Binding, Segment
+from clsched.queues.script import LARGE_BYTES, Binding, Segment
 from clsched.queues.slot import Slot
 from clsched.tensor import Array, Storage
 
@@ -88,6 +88,17 @@ class Replay:
         for queue in self.slot.queues.values():
             status = api.quick.clEnqueueBarrierWithWaitList(queue, len(events), awaited, None)
             api.check(status, "waiting for an input's events")
+
+    async def stage(self) -> None:
+        """Have large inputs staged while the event loop goes on. That must be brief."""
+        host, large = self.slot.host, {}
+        for transfer in self.slot.transfers.values():
+            parts = host.get(transfer.storage)
+            if parts and transfer.nbytes.value >= LARGE_BYTES and not is_pinned(parts):
+                large[transfer.storage] = transfer.elements, parts
+        if large:
+            await self.lane.device.part(Copier).start([*large.values()]).polled()
+            host.update({storage: [staged.view(Pinned)] for storage, (staged, _) in large.items()})
 
     def advance(self, seconds: float = math.inf, *, stages: bool = True) -> None:
         """Enqueue whatever is ready, up to about so much device time. It waits for no step.
@@ -336,7 +347,7 @@ class Replay:
             api.check(status or api.quick.clFlush(queue), f"node {step.label!r}: uploading")
 
         began, start = time.perf_counter(), 0
-        if staging is None or (len(parts) == 1 and type(parts[0]) is Pinned):
+        if staging is None or is_pinned(parts):
             for part in filter(np.size, parts):
                 send(part.ctypes.data - start, start, start + part.nbytes)
                 start += part.nbytes
@@ -345,7 +356,7 @@ class Replay:
                 (staging, parts), partial(send, staging.ctypes.data)
             )
         else:
-            self.lane.device.part(Copier).fill([(staging, parts)], alone=False)
+            self.lane.device.part(Copier).fill([(staging, parts)])
             send(staging.ctypes.data, 0, transfer.nbytes.value)
         self.host_times[index] = began, time.perf_counter()
         if step.flush or self.lane.profiled:
