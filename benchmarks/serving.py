@@ -149,8 +149,8 @@ def copy_seconds(
     def pinned(arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
         return [device.pinned(a.nbytes).view(a.dtype).reshape(a.shape) for a in arrays]
 
-    # One block would stay in the host's caches, which a stream's many do not.
-    blocks, received = itertools.cycle([pinned(inputs) for _ in range(_IN_FLIGHT)]), pinned(outputs)
+    # A stream needs at least two: one is filled while the other is uploaded.
+    blocks, received = itertools.cycle([pinned(inputs), pinned(inputs)]), pinned(outputs)
     buffer = device.buffer(max(array.nbytes for array in (*inputs, *outputs)))
     copier = device.part(Copier)
     stages: dict[str, Callable[[], object]] = {
@@ -160,7 +160,7 @@ def copy_seconds(
         "upload": lambda: [cl.enqueue_copy(device.queue, buffer, a) for a in next(blocks)],
         "download": lambda: [cl.enqueue_copy(device.queue, array, buffer) for array in received],
     }
-    for _ in range(_IN_FLIGHT):
+    for _ in range(2):
         stages["staging"]()  # The first touch of a page is slow.
     return {name: statistics.median(timed(stage, 0.05)) for name, stage in stages.items()}
 

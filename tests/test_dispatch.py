@@ -23,7 +23,7 @@ from traffic import (
 )
 
 import clsched
-from clsched.dispatch import Dispatcher, dispatcher
+from clsched.dispatch import Dispatcher, schedule
 from clsched.ops.custom import HostStep, Kernel
 from clsched.queues import Replay
 from support import GPU, assert_close, engine_for, normal, onnx_model
@@ -91,7 +91,7 @@ async def test_higher_priority_goes_first_and_equals_keep_their_order():
 async def test_a_flood_on_one_engine_does_not_starve_another(monkeypatch):
     departures = []
 
-    class Noted(dispatcher.Flight):
+    class Noted(schedule.Flight):
         def __init__(self, requests, *arguments, **options):
             super().__init__(requests, *arguments, **options)
             departures.append(requests[0].tenant.name)
@@ -101,7 +101,7 @@ async def test_a_flood_on_one_engine_does_not_starve_another(monkeypatch):
         await assert_adds_one(flood)
         await assert_adds_one(modest)
         async with jammed(flood.device, then=4) as calls:
-            monkeypatch.setattr(dispatcher, "Flight", Noted)
+            monkeypatch.setattr(schedule, "Flight", Noted)
             for engine in [flood] * 100 + [modest] * 2:
                 await calls.start(engine, filled(0))
     assert departures[:4].count("modest") == 2

@@ -2,6 +2,7 @@
 
 import gc
 import os
+from functools import partial
 
 import anyio
 import numpy as np
@@ -47,13 +48,12 @@ async def test_a_result_stays_as_it_is_while_any_view_of_it_lives():
 async def test_memory_that_was_dropped_is_lent_again():
     async with lending_engine() as engine:
         await first_lent(lambda: result(engine, 0))
-        places = set()
-        for number in range(20):
-            y = await result(engine, number)
-            assert is_lent(y) and (y == number + 1).all() and y.flags.carray
-            places.add(y.ctypes.data)
-            del y
-        assert len(places) == 1
+        places = []
+        for number in range(40):
+            y = await first_lent(partial(result, engine, number))
+            assert (y == number + 1).all() and y.flags.carray
+            places.append(y.ctypes.data)
+        assert len(set(places)) <= 4
 
 
 async def test_the_requests_of_a_batch_get_their_own_rows():

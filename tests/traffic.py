@@ -95,27 +95,27 @@ async def calling():
 @contextlib.asynccontextmanager
 async def jammed(device, then=1):
     """Within the block, new requests for the device wait. After it, `then` fly at a time."""
-    dispatcher, entered, opened = device.part(Dispatcher), anyio.Event(), anyio.Event()
+    schedule, entered, opened = device.part(Dispatcher).schedule, anyio.Event(), anyio.Event()
 
     async def hold(x):
         entered.set()
         await opened.wait()
         return x
 
-    depth, graph = dispatcher.depth, model_of(lambda g, x: g.apply(HostStep(hold), x))
+    depth, graph = schedule.depth, model_of(lambda g, x: g.apply(HostStep(hold), x))
     try:
         async with Engine(graph, device=device) as blocker, calling() as own:
             await own.start(blocker, filled(0))
             await entered.wait()
-            dispatcher.depth = 0
+            schedule.depth = 0
             async with calling() as calls:
                 try:
                     yield calls
                 finally:
-                    dispatcher.depth = then
+                    schedule.depth = then
                     opened.set()
     finally:
-        dispatcher.depth = depth
+        schedule.depth = depth
 
 
 async def together(engine, requests):

@@ -11,7 +11,7 @@ from clsched.device import Device
 from clsched.dispatch.tenant import Request
 from clsched.outcome import wake
 from clsched.queues import LARGE_BYTES, Binding, Chore, Replay
-from clsched.queues.copies import BRIEF_BYTES, Copier
+from clsched.queues.copies import Copier
 from clsched.queues.lanes import Lane
 from clsched.queues.slot import Slot
 from clsched.tensor import Array
@@ -33,12 +33,6 @@ class Flight:
         self.parked = False
         """It waits for a user's host step, and leaves the device to others."""
         self._kept: dict[str, Any] = {}
-
-    def is_light(self) -> bool:
-        """Whether an event loop can see to the copies that come with enqueueing it."""
-        binding = self.binding
-        brief = not binding.script.info.is_cpu and sum(binding.transfer_bytes) < BRIEF_BYTES
-        return binding.light or brief
 
     def board(self, slot: Slot, lane: Lane, kept: dict[str, Any]) -> Replay:
         """`kept` has a pyopencl array for each output that stays on the device."""

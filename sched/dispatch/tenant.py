@@ -1,4 +1,4 @@
-"""One engine's waiting requests on one device. The dispatcher's lock guards them."""
+"""One engine's waiting requests on one device. The schedule's lock guards them."""
 
 from __future__ import annotations
 
@@ -65,7 +65,7 @@ class Request(Outcome[dict[str, Any]]):
         self.counted = True
         """False for those that the engine makes up, to warm up and to tune."""
         self.streamed = False
-        """Whether its task shares a loop with others that are about to submit the next ones."""
+        """Whether its event loop has the next items to see to."""
         self.flight: Flight | None = None
         self.chores: list[Chore] = []
         self.spans: list[Span] | None = None

@@ -73,7 +73,7 @@ class Model:
             found = runner.plans.find(case) or await runner.bind(case)
             if isinstance(found, Binding):
                 request = runner.request(case, found, arrays, priority)
-                if turns is None or not runner.dispatcher.can_stream(request):
+                if turns is None or not runner.dispatcher.escort.suits_stream(request):
                     outputs = await runner.dispatcher.run(request)
                 else:
                     request.streamed = True
@@ -207,4 +207,4 @@ class Model:
 
 
 def _burden(runner: Runner) -> int:
-    return runner.load + runner.dispatcher.others(runner.tenant)
+    return runner.load + runner.dispatcher.schedule.others(runner.tenant)

@@ -33,6 +33,7 @@ class Snapshots:
         self._model = model
         self._specs = model.graph.inputs
         self._device = model.runners[0].device
+        self._on_cpu = model.runners[0].plans.info.is_cpu
         self._spares: list[Array] = []
         self._most_spares = in_flight * len(self._specs)
 
@@ -41,7 +42,7 @@ class Snapshots:
         snapshot, fills = begin() if quick else await offload(self._device.workers.start, begin)
         if fills:
             copier = self._device.part(Copier)
-            if self._device.is_cpu or sum(part.nbytes for _, (part,) in fills) > BRIEF_BYTES:
+            if self._on_cpu or sum(part.nbytes for _, (part,) in fills) > BRIEF_BYTES:
                 await offload(self._device.workers.start, partial(copier.fill, fills))
             else:
                 await copier.start(fills).polled()

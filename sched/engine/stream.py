@@ -100,8 +100,8 @@ async def streamed(
     """The block's own exception is raised as it is, and not within a group."""
     snapshots, error = Snapshots(model, in_flight), None
     reader = reader_of(source, snapshots, in_flight)
-    depth = sum(runner.dispatcher.depth - 1 for runner in model.runners)
-    turns = anyio.Semaphore(depth, fast_acquire=True)
+    depth = sum(runner.dispatcher.schedule.depth - 1 for runner in model.runners)
+    turns = anyio.Semaphore(max(depth, 1), fast_acquire=True)
     results = Results(lambda inputs: run(inputs, turns), reader, snapshots)
     try:
         async with anyio.create_task_group() as group:

@@ -21,9 +21,10 @@ _Row: TypeAlias = tuple[int, int, int, int, int]
 
 _THREADS = min(6, CORES)
 """So many reach the memory's own limit."""
+_MOST_HANDS = min(2 * _THREADS, CORES)
 BRIEF_BYTES = _THREADS * (8 << 20)
 """So much is copied in about a millisecond."""
-_SHARE_BYTES = 512 << 10
+_SHARE_BYTES = 768 << 10
 """Less is copied sooner than a thread wakes."""
 _PIECE_BYTES = 1 << 20
 _MOST_WAVES = 8
@@ -118,7 +119,7 @@ class Copier:
         self._hired = 0
 
     def hire(self, wanted: int) -> list[hands.Hand]:
-        """At least one, but no more than are left of the usual few."""
+        """At least one, however many are at work for others."""
         hired: list[hands.Hand] = []
         for _ in range(min(max(wanted, 1), _THREADS)):
             try:
@@ -163,9 +164,6 @@ class Copier:
         targets = [np.empty(array.shape, array.dtype) for array in arrays]
         self.fill([(target, [array]) for target, array in zip(targets, arrays, strict=True)])
         return targets
-
-
-_MOST_HANDS = _THREADS
 
 
 def _cores_of(number: int) -> list[int]:
