@@ -79,8 +79,8 @@ class Plan:
     """
 
     steps: tuple[Step, ...]
-    inputs: Mapping[str, Storage]
-    """Row-major. On the host at the start, unless compiled as on the device."""
+    inputs: Mapping[str, tuple[Storage, ...]]
+    """Row-major, in one or more pieces. On the host at first, unless compiled as on the device."""
     outputs: Mapping[str, View]
     """Each the row-major whole of its own storage. On the host at the end, likewise."""
     buffers: tuple[tuple[Storage, ...], ...]

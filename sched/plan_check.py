@@ -185,9 +185,10 @@ class _Replay:
             if storages[0].kind is Kind.ZEROED:
                 self.buffers[storages[0]].fill(storages[0])
         outputs = [view.storage for view in plan.outputs.values()]
-        self.brought = {s for s in (*plan.inputs.values(), *outputs) if s not in self.buffers}
+        inputs = [storage for pieces in plan.inputs.values() for storage in pieces]
+        self.brought = {s for s in (*inputs, *outputs) if s not in self.buffers}
         self.buffers |= {storage: _Memory([storage], sizes) for storage in self.brought}
-        for storage in plan.inputs.values():
+        for storage in inputs:
             self._memory(storage, on_host=True).fill(storage)
             if storage in self.brought:
                 self.buffers[storage].fill(storage)

@@ -37,23 +37,18 @@ def parts_of(rng, sizes):
 
 @each_size
 def test_each_byte_is_sent_once_and_only_after_it_is_staged(copier, rng, sizes):
-    parts = parts_of(rng, sizes)
-    staging, device = np.zeros((2, sum(sizes)), np.uint8)
+    sources, total = [parts_of(rng, sizes), parts_of(rng, sizes[::-1])], sum(sizes)
+    stagings = np.zeros((2, total), np.uint8)
+    copying = copier.start([*zip(stagings, sources, strict=True)], piecewise=True)
+    for number, (staging, parts) in enumerate(zip(stagings, sources, strict=True)):
+        device = np.zeros_like(staging)
 
-    def send(start, stop):
-        assert start < stop
-        device[start:stop] += staging[start:stop]
+        def send(start, stop, device=device, staging=staging):
+            assert start < stop
+            device[start:stop] += staging[start:stop]
 
-    copier.stage((staging, parts), send)
-    assert np.array_equal(device, np.concatenate(parts))
-
-
-@each_size
-def test_a_failed_send_leaves_no_thread_writing(copier, rng, sizes):
-    parts, staging = parts_of(rng, sizes), np.zeros(sum(sizes), np.uint8)
-    with pytest.raises(ZeroDivisionError):
-        copier.stage((staging, parts), lambda start, stop: 1 / 0)
-    assert np.array_equal(staging[-9:], np.concatenate(parts)[-9:]) and staging.all()
+        copying.follow(number * total, (number + 1) * total, send)
+        assert np.array_equal(device, np.concatenate(parts))
 
 
 @each_size

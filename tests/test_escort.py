@@ -47,8 +47,8 @@ async def answer(engine, number, rows=1):
     return y.min(), y.max()
 
 
-@pytest.mark.parametrize("columns", [4, COLUMNS])
-async def test_cancellations_among_full_batches_cost_the_others_nothing(escorted, columns):
+@pytest.mark.parametrize(("columns", "clients"), [(4, 12), (4, 50), (COLUMNS, 30)])
+async def test_cancellations_among_batches_cost_the_others_nothing(escorted, columns, clients):
     choices, endings = random.Random(0), Counter()
 
     async def client(number):
@@ -64,7 +64,7 @@ async def test_cancellations_among_full_batches_cost_the_others_nothing(escorted
         await engine.warmup(filled(0, 1, columns), tune=False)
         with anyio.fail_after(PATIENCE):
             async with anyio.create_task_group() as group:
-                for number in range(12):
+                for number in range(clients):
                     group.start_soon(client, number)
         await until(lambda: not engine.stats().running)
         assert engine.stats().completed == endings[False]

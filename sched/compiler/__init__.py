@@ -14,6 +14,7 @@ from clsched.compiler.lower import lower
 from clsched.compiler.memory import share_buffers
 from clsched.compiler.options import Options
 from clsched.compiler.patterns import recognise
+from clsched.compiler.pieces import in_pieces, piece_by_piece
 from clsched.compiler.pipelines import pipelined
 from clsched.compiler.signature import Signature
 from clsched.compiler.streams import assign_queues
@@ -22,7 +23,7 @@ from clsched.errors import InputError, ShapeError
 from clsched.extent import Scope
 from clsched.graph import Graph, Value
 from clsched.kernel import DeviceInfo
-from clsched.plan import Plan, device_regions
+from clsched.plan import UPLOAD_QUEUE, Plan, device_regions
 from clsched.tensor import TensorType
 
 __all__ = ["Options", "Signature", "compile_plan", "simplified", "traced_for"]
@@ -72,11 +73,17 @@ def compile_plan(
     scope, inputs, outputs = traced_for(graph, shapes)
     for spec in graph.outputs:
         check_output(spec, outputs[spec.name].dtype)
+    uploaded = {name: x for name, x in inputs.items() if name not in options.device_inputs}
+    parted, outputs = in_pieces(uploaded, outputs, device)
+    sources = {name: parted.get(name, [x]) for name, x in inputs.items()}
     groups = fuse(outputs)
     layout = choose_layout(groups, outputs, options.precision)
-    draft, input_storages, output_views = lower(groups, inputs, outputs, layout, device, options)
+    draft, input_storages, output_views = lower(groups, sources, outputs, layout, device, options)
     steps, chained = assign_queues(draft, options.queues)
-    brought = {input_storages[name] for name in options.device_inputs}
+    pieces = [storage for name in parted for storage in input_storages[name]]
+    if pieces:
+        steps = piece_by_piece(steps, pieces, 0 if options.queues == 1 else UPLOAD_QUEUE, device)
+    brought = {input_storages[name][0] for name in options.device_inputs}
     brought |= {output_views[name].storage for name in options.device_outputs}
     if chained and device.is_cpu:
         steps = pipelined(steps, brought, device)
@@ -88,7 +95,7 @@ def compile_plan(
         if device.is_cpu:
             steps, counters = chain_on_cpu(steps, leaders, draft)
         else:
-            steps, counters = chain_steps(steps, leaders, device)
+            steps, counters = chain_steps(steps, leaders, device, uploads_apart=bool(pieces))
         steps, _ = add_waits(steps, dependencies(steps, device))
         buffers += tuple((storage,) for storage in counters)
     return Plan(

@@ -14,7 +14,7 @@ from attrs import evolve, frozen
 from clsched.codegen import Code
 from clsched.extent import Extent, ceil_div, typical
 from clsched.kernel import CHAIN_THREADS, DeviceInfo, Launch, Stage
-from clsched.plan import HOST, Action, Step, seconds_of
+from clsched.plan import HOST, UPLOAD_QUEUE, Action, Step, seconds_of
 from clsched.tensor import INT32, Kind, Storage, View
 
 _RESIDENT = 2
@@ -49,10 +49,15 @@ def can_chain(action: Action, device: DeviceInfo) -> bool:
 
 
 def chain_steps(
-    steps: Sequence[Step], leaders: Mapping[Storage, Storage], device: DeviceInfo
+    steps: Sequence[Step],
+    leaders: Mapping[Storage, Storage],
+    device: DeviceInfo,
+    *,
+    uploads_apart: bool,
 ) -> tuple[list[Step], list[Storage]]:
-    """The steps for one queue, still without waits, and the chains' counters."""
+    """The steps for one compute queue, still without waits, and the chains' counters."""
     result, counters = [], []
+    kept = (HOST, UPLOAD_QUEUE) if uploads_apart else (HOST,)
     for run in _runs(steps, device):
         step = steps[run.start]
         if len(run) > 1:
@@ -60,7 +65,9 @@ def chain_steps(
             counters.append(Storage(INT32, (len(run) + 1) * _SPACING, Kind.ZEROED))
             launch = _chain(stages, counters[-1], leaders, device)
             step = Step(launch, f"{stages[0].label} to {stages[-1].label}")
-        result.append(evolve(step, queue=HOST if step.queue == HOST else 0, waits=(), flush=False))
+        result.append(
+            evolve(step, queue=step.queue if step.queue in kept else 0, waits=(), flush=False)
+        )
     return result, counters
 
 

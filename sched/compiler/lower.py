@@ -18,17 +18,18 @@ from clsched.tensor import Storage, View
 
 def lower(
     groups: Sequence[Group],
-    inputs: Mapping[str, Value],
+    inputs: Mapping[str, Sequence[Value]],
     outputs: Mapping[str, Value],
     layout: Layout,
     device: DeviceInfo,
     options: Options,
-) -> tuple[Draft, dict[str, Storage], dict[str, View]]:
-    """The steps, and where the inputs and outputs lie."""
+) -> tuple[Draft, dict[str, tuple[Storage, ...]], dict[str, View]]:
+    """The steps, and where the inputs' pieces and the outputs lie."""
     draft = Draft(device, options.choices, half=options.precision == "fp16")
-    views = {value: View.fresh(value.dtype, value.shape) for value in inputs.values()}
-    storages = {name: views[value].storage for name, value in inputs.items()}
-    draft.host_made.update(storages[name] for name in inputs if name not in options.device_inputs)
+    views = {x: View.fresh(x.dtype, x.shape) for pieces in inputs.values() for x in pieces}
+    storages = {name: tuple(views[x].storage for x in pieces) for name, pieces in inputs.items()}
+    taken = {view.storage for view in views.values()}
+    draft.host_made.update(*(storages[n] for n in inputs if n not in options.device_inputs))
 
     def view_of(value: Value) -> View:
         if value not in views:
@@ -44,7 +45,6 @@ def lower(
         views.update(zip(group.outputs, placed, strict=True))
 
     delivered: dict[str, View] = {}
-    taken = set(storages.values())
     for name, value in outputs.items():
         source, target = view_of(value), layout.outputs[name]
         stays = name in options.device_outputs

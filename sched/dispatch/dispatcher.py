@@ -54,7 +54,7 @@ class Dispatcher:
             if flights := self.schedule.submit(request, loop):
                 own = request.flight if request.flight in flights else None
                 if len(flights) > 1 or not own:
-                    self._hand_over([flight for flight in flights if flight is not own])
+                    self._hand_over([flight for flight in flights if flight is not own], loop)
                 if own:
                     await self._accompany(own, loop)
                     # Those of a batch go on in the same turn of the loop, and so can meet again.
@@ -63,10 +63,16 @@ class Dispatcher:
             if request.binding.script.calls_user:
                 await do_chores(request, loop)
             await request.arm(loop)
+            while duty := request.duty:
+                request.duty = None
+                await self._accompany(duty, loop)
+                await request.arm(loop)
             return request.result()
         finally:
             if not request.done:
                 self.schedule.cancel(request)
+            if request.duty:
+                self._hand_over([request.duty])
 
     def close(self, tenant: Tenant, refusal: Error) -> Outcome[None]:
         """Fail a tenant's requests. The outcome says when the device is done with them."""
@@ -78,16 +84,19 @@ class Dispatcher:
         error = DeviceError(f"{self.device.name}: {self.device.failure}")
         fail_all(self.schedule.withdraw_all(), error)
 
-    def _pump(self) -> None:
-        self._hand_over(self.schedule.choose())
+    def _pump(self, loop: Any) -> None:
+        self._hand_over(self.schedule.choose(), loop)
 
-    def _hand_over(self, flights: Sequence[Flight]) -> None:
+    def _hand_over(self, flights: Sequence[Flight], loop: Any = None) -> None:
+        """To workers, or to their own tasks if this is called on their loop."""
         for flight in flights:
-            self.device.workers.start(partial(self._drive, flight))
+            if loop is None or not self.escort.recruit(flight, loop):
+                flight.escorted = False
+                self.device.workers.start(partial(self._drive, flight))
 
     async def _accompany(self, flight: Flight, loop: Any) -> None:
         """Do on the request's own task whatever is quick, and leave the rest to a worker."""
-        binding = flight.binding
+        binding, flight.escorted = flight.binding, True
         try:
             if self.escort.may_enqueue(flight) and (slot := self.memory.take_idle(binding)):
                 replay = self._board(flight, slot)
@@ -96,7 +105,7 @@ class Dispatcher:
                 if not flight.abandoned:
                     replay.advance(self._slice(flight))
                 if replay.enqueued and await self.escort.poll(flight, replay, loop):
-                    self._land(flight, replay, ended=True)
+                    self._land(flight, replay, loop)
                     return
         except Exception as error:
             self.device.workers.start(partial(self._abort, flight, error))
@@ -121,7 +130,7 @@ class Dispatcher:
                     if not flight.abandoned:
                         replay.advance(self._slice(flight))
             if replay and not flight.abandoned:
-                self._land(flight, replay, ended=False)
+                self._land(flight, replay, None)
                 return
         except Exception as error:
             self._abort(flight, error)
@@ -162,8 +171,9 @@ class Dispatcher:
         replay.pace(backlog)
         self.schedule.await_more_urgent(flight, _PAUSE_SECONDS)
 
-    def _land(self, flight: Flight, replay: Replay, *, ended: bool) -> None:
-        replay.wait(ended=ended)
+    def _land(self, flight: Flight, replay: Replay, loop: Any) -> None:
+        """On a worker, or on the loop whose task has seen it end."""
+        replay.wait(ended=loop is not None)
         if flight.alone:
             replay.script.measured = time.perf_counter() - flight.began
         results = flight.outputs(self.device)
@@ -176,9 +186,9 @@ class Dispatcher:
         following = self._retire(flight)
         for request, outputs in zip(flight.requests, results, strict=True):
             request.succeed(outputs)
-        if not ended or len(flight.requests) > 1:
+        if loop is None or len(flight.requests) > 1:
             wake(flight.requests)
-        self._hand_over(following)
+        self._hand_over(following, loop)
 
     def _abort(self, flight: Flight, error: Exception | None) -> None:
         """Answer the requests at once, but keep the slot until the device is done with it."""

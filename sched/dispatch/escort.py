@@ -14,7 +14,7 @@ from clsched.device.workers import CORES
 from clsched.dispatch.flight import Flight
 from clsched.dispatch.schedule import Schedule
 from clsched.dispatch.tenant import Request
-from clsched.outcome import call_soon, checkpoint
+from clsched.outcome import call_soon, checkpoint, wake
 from clsched.queues import LARGE_BYTES, Replay
 from clsched.queues.copies import BRIEF_BYTES
 from clsched.queues.hands import relax
@@ -40,6 +40,17 @@ class Escort:
         script = request.binding.script
         short = script.measured < _POLL_SECONDS["gpu"] and not script.calls_user
         return short and not (request.merger or script.info.is_cpu)
+
+    def recruit(self, flight: Flight, loop: Any) -> bool:
+        """Wake one of its tasks to escort it, if that sleeps on this, the running loop."""
+        request, script = flight.requests[-1], flight.binding.script
+        if request.done or not request.alarm or request.alarm[0] is not loop or script.calls_user:
+            return False
+        if script.measured >= _POLL_SECONDS["gpu"] or not self._may_share(flight):
+            return False
+        request.duty, flight.escorted = flight, True
+        wake([request])
+        return True
 
     def may_enqueue(self, flight: Flight) -> bool:
         """Whether that is quick, with the copies that come with it."""
@@ -84,10 +95,12 @@ class Escort:
         return 0 if self._may_share(flight) else None
 
     def _may_share(self, flight: Flight) -> bool:
-        """The last place is left to a worker, lest a loop that is blocked hold up all others."""
+        """One place is left to workers, lest a loop that is blocked hold up all others."""
         schedule = self._schedule
-        spare = len(schedule.flights) < schedule.depth
-        return spare and not (flight.binding.script.info.is_cpu or schedule.is_contested(flight))
+        if flight.binding.script.info.is_cpu or schedule.is_contested(flight):
+            return False
+        others = [other for other in schedule.flights if other.escorted and other is not flight]
+        return len(others) < schedule.depth - 1
 
     def _may_keep(self, flight: Flight, loop: Any) -> bool:
         """An urgent request need not yield to the tasks of a flood, but never twice running.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ from clsched.queues import LARGE_BYTES, Binding, Chore, Replay
 from clsched.queues.copies import Copier
 from clsched.queues.lanes import Lane
 from clsched.queues.slot import Slot
-from clsched.tensor import Array
+from clsched.tensor import Array, Storage
 
 
 class Flight:
@@ -29,6 +30,8 @@ class Flight:
         self.slot: Slot | None = None
         self.lane: Lane | None = None
         self.replay: Replay | None = None
+        self.escorted = False
+        """Whether it depends on an event loop."""
         self.abandoned = False
         self.parked = False
         """It waits for a user's host step, and leaves the device to others."""
@@ -38,13 +41,17 @@ class Flight:
         """`kept` has a pyopencl array for each output that stays on the device."""
         plan, requests = self.binding.script.plan, self.requests
         self._kept = kept
-        inputs, events = {}, []
-        for name, storage in plan.inputs.items():
+        inputs: dict[Storage, Sequence[Array]] = {}
+        events = []
+        for name, pieces in plan.inputs.items():
             first = requests[0].inputs[name]
             if isinstance(first, np.ndarray):
-                inputs[storage] = [request.inputs[name] for request in requests]
+                parts = inputs[pieces[0]] = [request.inputs[name] for request in requests]
+                if len(pieces) > 1:
+                    sizes = [self.binding.sizes(piece.size) for piece in pieces]
+                    inputs.update(zip(pieces, _recut(parts, sizes), strict=True))
             elif first.size:
-                slot.bring(storage, first.base_data)
+                slot.bring(pieces[0], first.base_data)
                 events += first.events
         for name, array in kept.items():
             if array.size:
@@ -97,3 +104,18 @@ class Flight:
         request = self.requests[0]
         request.chores.append(chore)
         wake([request])
+
+
+def _recut(parts: Sequence[Array], sizes: Sequence[int]) -> Iterator[list[Array]]:
+    """The parts' elements in runs of these sizes."""
+    left = [part.reshape(-1) for part in reversed(parts)]
+    for size in sizes:
+        run = []
+        while size:
+            part = left.pop()
+            if part.size > size:
+                left.append(part[size:])
+                part = part[:size]
+            run.append(part)
+            size -= part.size
+        yield run

@@ -6,6 +6,7 @@ import math
 import threading
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from clsched.device import Device
@@ -29,8 +30,8 @@ class Schedule:
     Whoever is given flights must see them to `retire`.
     """
 
-    def __init__(self, device: Device, pump: Callable[[], None]) -> None:
-        """`pump` must start the flights of `choose`."""
+    def __init__(self, device: Device, pump: Callable[[Any], None]) -> None:
+        """`pump(loop)` must start the flights of `choose`. It runs on that loop, unless None."""
         self.depth = 2 if device.is_cpu else 5
         """Flights at once: enough to overlap staging, upload, compute and download."""
         self.flights: list[Flight] = []
@@ -66,7 +67,7 @@ class Schedule:
                 return []
             if not full and self._expects_more(request):
                 self._pump_due = loop, priority  # Let the tasks that are ready add their requests.
-                call_soon(loop, self._pump)
+                call_soon(loop, partial(self._pump, loop))
                 return []
             return self._choose()
 
@@ -90,7 +91,7 @@ class Schedule:
         with self._lock:
             flight.parked = True
             self._landed.notify_all()
-        self._pump()
+        self._pump(None)
 
     def await_more_urgent(self, flight: Flight, seconds: float) -> None:
         """Block while a more urgent flight is on the device, but for no longer than this."""

@@ -40,6 +40,7 @@ class Request(Outcome[dict[str, Any]]):
         "binding",
         "chores",
         "counted",
+        "duty",
         "flight",
         "inputs",
         "merger",
@@ -67,6 +68,8 @@ class Request(Outcome[dict[str, Any]]):
         self.streamed = False
         """Whether its event loop has the next items to see to."""
         self.flight: Flight | None = None
+        self.duty: Flight | None = None
+        """A flight that its task has been woken to escort. Only its own event loop sets this."""
         self.chores: list[Chore] = []
         self.spans: list[Span] | None = None
         """Set this to a list to have the request's steps timed."""

@@ -76,7 +76,9 @@ class Copying:
         self._idle = copier.idle
         self._hands = copier.hire(self.nbytes // _SHARE_BYTES)
         waves = self.nbytes // (len(self._hands) * _PIECE_BYTES) if piecewise else 1
-        shares = _shares(sizes, len(self._hands), min(max(waves, 1), _MOST_WAVES))
+        waves = min(max(waves, 1), _MOST_WAVES)
+        waves += -waves % len(fills) if piecewise else 0  # Equal targets then end with a wave.
+        shares = _shares(sizes, len(self._hands), waves)
         self._piece_bytes, pieces, lists = shares
         self._flags = bytearray(pieces)
         arrays = [np.frombuffer(self._flags, np.uint8), _RAISED]
@@ -87,10 +89,22 @@ class Copying:
             hand.held = arrays
             hand.give([(at[t] + to, at[s] + start, n) for t, to, s, start, n in rows])
 
-    def ready(self) -> int:
-        """How many of the leading bytes have been copied."""
-        pending = self._flags.find(0)
-        return self.nbytes if pending < 0 else pending * self._piece_bytes
+    def follow(self, start: int, stop: int, send: Callable[[int, int], None]) -> None:
+        """Spin, and tell `send` of each stretch of these bytes that is ready, counted from `start`.
+
+        This thread copies nothing: with its caches full of a copy, each call of a driver would
+        take five times as long.
+        """
+        sent = start
+        while sent < stop:
+            pending = self._flags.find(0)
+            if (ready := stop if pending < 0 else min(stop, pending * self._piece_bytes)) > sent:
+                send(sent - start, ready - start)
+                sent = ready
+            else:
+                hands.relax()
+        if stop == self.nbytes:
+            self.wait()
 
     async def polled(self) -> None:
         """For brief copies, where being woken by a thread would take nearly as long as they do."""
@@ -131,29 +145,13 @@ class Copier:
                 hired.append(hands.NewHand(_cores_of(self._hired)))
         return hired
 
-    def start(self, fills: Sequence[Fill]) -> Copying:
-        return Copying(self, fills, piecewise=False)
+    def start(self, fills: Sequence[Fill], *, piecewise: bool = False) -> Copying:
+        """`piecewise` has the leading bytes ready early, for a caller who will `follow`."""
+        return Copying(self, fills, piecewise=piecewise)
 
     def fill(self, fills: Sequence[Fill]) -> None:
         """Blocks."""
         self.start(fills).wait()
-
-    def stage(self, fill: Fill, send: Callable[[int, int], None]) -> None:
-        """Spin, and tell `send(start, stop)` of bytes as they become ready.
-
-        This thread copies nothing: with its caches full of a copy, each call of a driver would
-        take five times as long.
-        """
-        copying, sent = Copying(self, [fill], piecewise=True), 0
-        try:
-            while sent < copying.nbytes:
-                if (ready := copying.ready()) > sent:
-                    send(sent, ready)
-                    sent = ready
-                else:
-                    hands.relax()
-        finally:
-            copying.wait()
 
     def copies(self, arrays: Sequence[Array]) -> list[Array]:
         """New contiguous arrays. Blocks."""

@@ -19,7 +19,7 @@ from attrs import frozen
 from clsched.device import api
 from clsched.errors import Error, InputError, ModelError
 from clsched.plan import FAULT_WORDS, HOST, HostCall, Upload
-from clsched.queues.copies import Copier, Pinned, is_pinned
+from clsched.queues.copies import Copier, Copying, Pinned, is_pinned
 from clsched.queues.lanes import Lane
 from clsched.queues.script import LARGE_BYTES, Binding, Segment
 from clsched.queues.slot import Slot
@@ -72,6 +72,8 @@ class Replay:
         self.enqueue_times: dict[int, float] = {}
         self._ask = ask
         self._alone = alone
+        self._staging: dict[Storage, tuple[Copying, int]] = {}
+        """The copies that fill an upload's staging, and where among their bytes it starts."""
         self._commands, self._starts = slot.commands(profiled=lane.profiled)
         self._pending = self.script.segments
         self._ended = 0
@@ -220,6 +222,8 @@ class Replay:
             self.slot.clear(next(iter(self.slot.queues.values())))
 
     def release(self) -> None:
+        for copying, _ in self._staging.values():
+            copying.wait()
         events, release = self.slot.events, api.quick.clReleaseEvent
         for index in range(len(events)) if self.lane.profiled else self.script.awaited:
             if event := events[index]:
@@ -330,6 +334,19 @@ class Replay:
             raise ModelError(f"node {label!r}: its host step failed: {error!r}") from error
         return arrays
 
+    def _begin_staging(self, storage: Storage) -> tuple[Copying, int]:
+        """An input's later pieces are staged along with its first."""
+        slot, inputs = self.slot, self.script.plan.inputs.values()
+        pieces = next((each for each in inputs if each[0] is storage), (storage,))
+        transfers = [t for t in slot.transfers.values() if t.storage in pieces]
+        transfers = [t for t in transfers if not is_pinned(slot.host[t.storage])]
+        fills = [(t.elements, slot.host[t.storage]) for t in transfers]
+        copying, start = self.lane.device.part(Copier).start(fills, piecewise=self._alone), 0
+        for transfer in transfers:
+            self._staging[transfer.storage] = copying, start
+            start += transfer.nbytes.value
+        return self._staging[storage]
+
     def _upload(self, index: int) -> None:
         """On an idle device, each piece goes to it as soon as it is staged."""
         slot, step = self.slot, self.script.plan.steps[index]
@@ -351,13 +368,12 @@ class Replay:
             for part in filter(np.size, parts):
                 send(part.ctypes.data - start, start, start + part.nbytes)
                 start += part.nbytes
-        elif self._alone:
-            self.lane.device.part(Copier).stage(
-                (staging, parts), partial(send, staging.ctypes.data)
-            )
         else:
-            self.lane.device.part(Copier).fill([(staging, parts)])
-            send(staging.ctypes.data, 0, transfer.nbytes.value)
+            copying, start = self._staging.get(storage) or self._begin_staging(storage)
+            if not self._alone:
+                copying.wait()
+            stop = start + transfer.nbytes.value
+            copying.follow(start, stop, partial(send, staging.ctypes.data))
         self.host_times[index] = began, time.perf_counter()
         if step.flush or self.lane.profiled:
             self.enqueue_times[index] = time.perf_counter()
