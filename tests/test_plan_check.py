@@ -83,7 +83,7 @@ def step(action, queue=0, waits=()):
 def plan_of(steps, buffers, inputs=(), outputs=()):
     return Plan(
         steps=tuple(steps),
-        inputs={str(n): view.storage for n, view in enumerate(inputs)},
+        inputs={str(n): (view.storage,) for n, view in enumerate(inputs)},
         outputs={str(n): view for n, view in enumerate(outputs)},
         buffers=tuple(tuple(view.storage for view in views) for views in buffers),
         nests={},
