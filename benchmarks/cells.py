@@ -29,7 +29,8 @@ class Cell:
 
     @property
     def wrong(self) -> bool:
-        return self.figures.get("error", 0) > self.peer.tolerance
+        error = self.figures.get("error", 0)
+        return bool(error > self.peer.tolerance and error > self.sample.allowance)
 
     def record(self) -> dict[str, Any]:
         medians = {

@@ -56,6 +56,14 @@ class Sample:
         return max(relative_error(*pair) for pair in zip(outputs, expected, strict=True))
 
     @cached_property
+    def allowance(self) -> float:
+        """In a quantised model ties round either way. This error is a cosine of 0.99."""
+        import onnx
+
+        nodes = onnx.load(self.model, load_external_data=False).graph.node
+        return 0.14 if any(node.op_type.endswith("QuantizeLinear") for node in nodes) else 0.0
+
+    @cached_property
     def _inputs(self) -> Arrays:
         return self.inputs()
 
