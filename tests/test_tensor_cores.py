@@ -9,6 +9,7 @@ import pytest
 
 import clsched
 from clsched import kernel
+from clsched.compiler import pieces
 from clsched.device import open_device
 from clsched.device.facts import describe
 from clsched.kernel import DeviceInfo
@@ -18,7 +19,17 @@ from clsched.ops.attention import Attention
 from clsched.ops.products import tensor_cores as product_kernels
 from clsched.ops.products.merged import Merged
 from clsched.ops.products.tensor_cores import TensorCores
-from support import check, graph_of, launches, normal, plan_for, reference, run, with_non_finite
+from support import (
+    assert_close,
+    check,
+    graph_of,
+    launches,
+    normal,
+    plan_for,
+    reference,
+    run,
+    with_non_finite,
+)
 
 TOLERANCE = {"fp32": 1.5e-6, "fp16": 3e-3}
 HOPPER = DeviceInfo(compute_units=132, max_threads=1024, local_bytes=227 * 1024, ptx=90)
@@ -224,3 +235,14 @@ def test_concurrent_chains_neither_deadlock_nor_mix(native, rng):
                     tasks.start_soon(model, *case)
 
     anyio.run(main)
+
+
+@pytest.mark.parametrize("precision", ["fp16", "fp32"])
+def test_pieces_of_an_input_meet_in_one_tensor(rng, nvidia, monkeypatch, precision):
+    monkeypatch.setattr(pieces, "_LEAST_BYTES", 1)
+    monkeypatch.setattr(pieces, "_BUSY_ELEMENTS", 100)  # The last layer is too small for it.
+    graph, inputs = graph_of(small_network(rng), normal(rng, 11, 3, 9, 14))
+    assert len(plan_for(graph, inputs, HOPPER).inputs["x0"]) == 2
+    queues = 2 if nvidia else None  # Chains are not emulated.
+    outputs = run(graph, inputs, facts=nvidia, precision=precision, queues=queues)
+    assert_close(outputs, reference(graph, inputs), TOLERANCE[precision])
