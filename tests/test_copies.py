@@ -39,7 +39,7 @@ def parts_of(rng, sizes):
 def test_each_byte_is_sent_once_and_only_after_it_is_staged(copier, rng, sizes):
     sources, total = [parts_of(rng, sizes), parts_of(rng, sizes[::-1])], sum(sizes)
     stagings = np.zeros((2, total), np.uint8)
-    copying = copier.start([*zip(stagings, sources, strict=True)], piecewise=True)
+    copying = copier.start([*zip(stagings, sources, strict=True)], in_chunks=True)
     for number, (staging, parts) in enumerate(zip(stagings, sources, strict=True)):
         device = np.zeros_like(staging)
 
@@ -58,6 +58,11 @@ def test_targets_are_filled_and_no_further(copier, rng, sizes):
     copier.fill([*zip(targets, sources, strict=True)])
     for target, parts in zip(targets.copy(), sources, strict=True):
         assert np.array_equal(target, np.concatenate([*parts, [0, 0, 0]]))
+
+
+def test_a_target_that_is_too_small_is_refused(copier):
+    with pytest.raises(ValueError, match="larger"):
+        copier.fill([(np.zeros(7, np.uint8), [np.ones(1), np.ones(0)])])
 
 
 def test_many_callers_share_the_threads_while_signals_strike_them(copier):

@@ -174,8 +174,9 @@ class Dispatcher:
     def _land(self, flight: Flight, replay: Replay, loop: Any) -> None:
         """On a worker, or on the loop whose task has seen it end."""
         replay.wait(ended=loop is not None)
-        if flight.alone:
-            replay.script.measured = time.perf_counter() - flight.began
+        if flight.alone:  # A cold start or a busy loop must not make a plan look long for good.
+            script = replay.script
+            script.measured = min(time.perf_counter() - flight.began, 2 * script.measured + 1e-4)
         results = flight.outputs(self.device)
         if replay.lane.profiled:
             spans = spans_of(replay)

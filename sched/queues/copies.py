@@ -26,7 +26,7 @@ BRIEF_BYTES = _THREADS * (8 << 20)
 """So much is copied in about a millisecond."""
 _SHARE_BYTES = 768 << 10
 """Less is copied sooner than a thread wakes."""
-_PIECE_BYTES = 1 << 20
+_CHUNK_BYTES = 1 << 20
 _MOST_WAVES = 8
 _HELD_BYTES = 256 << 10
 """Less is copied sooner than the GIL comes back from a busy event loop."""
@@ -45,42 +45,44 @@ def is_pinned(parts: Sequence[Array]) -> bool:
 def _shares(
     sizes: tuple[tuple[int, ...], ...], threads: int, waves: int
 ) -> tuple[int, int, list[list[_Row]]]:
-    """The bytes of a piece, how many there are, and each thread's copies.
+    """The bytes of a chunk, how many there are, and each thread's copies.
 
-    Threads take pieces in turn, and raise a flag after each. Array 0 holds the flags and array 1
+    Threads take chunks in turn, and raise a flag after each. Array 0 holds the flags and array 1
     a raised one. Then come each target and its parts.
     """
     total = sum(map(sum, sizes))
     step = 4096 * max(1, -(-total // (4096 * waves * threads)))
-    pieces: list[list[_Row]] = [[] for _ in range(-(-total // step))]
+    chunks: list[list[_Row]] = [[] for _ in range(-(-total // step))]
     arrays, done = itertools.count(2), 0
     for parts in sizes:
         target, base = next(arrays), done
         for size in parts:
             source, start = next(arrays), done
             while length := min(start + size - done, step - done % step):
-                pieces[done // step].append((target, done - base, source, done - start, length))
+                chunks[done // step].append((target, done - base, source, done - start, length))
                 done += length
-    for number, piece in enumerate(pieces):
-        piece.append((0, number, 1, 0, 1))
-    shares = [[*itertools.chain(*pieces[n::threads])] for n in range(min(threads, len(pieces)))]
-    return step, len(pieces), shares
+    for number, chunk in enumerate(chunks):
+        chunk.append((0, number, 1, 0, 1))
+    shares = [[*itertools.chain(*chunks[n::threads])] for n in range(min(threads, len(chunks)))]
+    return step, len(chunks), shares
 
 
 class Copying:
     """Copies that are under way. One thread at a time may use it, and must `wait` in the end."""
 
-    def __init__(self, copier: "Copier", fills: Sequence[Fill], *, piecewise: bool) -> None:
+    def __init__(self, copier: "Copier", fills: Sequence[Fill], *, in_chunks: bool) -> None:
         sizes = tuple([tuple([part.nbytes for part in parts]) for _, parts in fills])
         self.nbytes = sum(map(sum, sizes))
+        if any(sum(each) > target.nbytes for each, (target, _) in zip(sizes, fills, strict=True)):
+            raise ValueError("the parts are larger than their target")
         self._idle = copier.idle
         self._hands = copier.hire(self.nbytes // _SHARE_BYTES)
-        waves = self.nbytes // (len(self._hands) * _PIECE_BYTES) if piecewise else 1
+        waves = self.nbytes // (len(self._hands) * _CHUNK_BYTES) if in_chunks else 1
         waves = min(max(waves, 1), _MOST_WAVES)
-        waves += -waves % len(fills) if piecewise else 0  # Equal targets then end with a wave.
+        waves += -waves % len(fills) if in_chunks else 0  # Equal targets then end with a wave.
         shares = _shares(sizes, len(self._hands), waves)
-        self._piece_bytes, pieces, lists = shares
-        self._flags = bytearray(pieces)
+        self._chunk_bytes, chunks, lists = shares
+        self._flags = bytearray(chunks)
         arrays = [np.frombuffer(self._flags, np.uint8), _RAISED]
         for target, parts in fills:
             arrays += (target, *parts)
@@ -98,7 +100,7 @@ class Copying:
         sent = start
         while sent < stop:
             pending = self._flags.find(0)
-            if (ready := stop if pending < 0 else min(stop, pending * self._piece_bytes)) > sent:
+            if (ready := stop if pending < 0 else min(stop, pending * self._chunk_bytes)) > sent:
                 send(sent - start, ready - start)
                 sent = ready
             else:
@@ -145,9 +147,9 @@ class Copier:
                 hired.append(hands.NewHand(_cores_of(self._hired)))
         return hired
 
-    def start(self, fills: Sequence[Fill], *, piecewise: bool = False) -> Copying:
-        """`piecewise` has the leading bytes ready early, for a caller who will `follow`."""
-        return Copying(self, fills, piecewise=piecewise)
+    def start(self, fills: Sequence[Fill], *, in_chunks: bool = False) -> Copying:
+        """`in_chunks` has the leading bytes ready early, for a caller who will `follow`."""
+        return Copying(self, fills, in_chunks=in_chunks)
 
     def fill(self, fills: Sequence[Fill]) -> None:
         """Blocks."""

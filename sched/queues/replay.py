@@ -341,14 +341,14 @@ class Replay:
         transfers = [t for t in slot.transfers.values() if t.storage in pieces]
         transfers = [t for t in transfers if not is_pinned(slot.host[t.storage])]
         fills = [(t.elements, slot.host[t.storage]) for t in transfers]
-        copying, start = self.lane.device.part(Copier).start(fills, piecewise=self._alone), 0
+        copying, start = self.lane.device.part(Copier).start(fills, in_chunks=self._alone), 0
         for transfer in transfers:
             self._staging[transfer.storage] = copying, start
             start += transfer.nbytes.value
         return self._staging[storage]
 
     def _upload(self, index: int) -> None:
-        """On an idle device, each piece goes to it as soon as it is staged."""
+        """On an idle device, each chunk goes to it as soon as it is staged."""
         slot, step = self.slot, self.script.plan.steps[index]
         assert isinstance(step.action, Upload) and step.queue != HOST
         storage, transfer = step.action.storage, slot.transfers[step.action]

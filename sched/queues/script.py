@@ -58,7 +58,7 @@ class Script:
         """The estimated device time before each step, and at the end."""
         self.seconds = self.elapsed[-1] + len(steps) * info.launch_seconds
         self.measured = self.seconds
-        """How long the last request that had the device to itself took."""
+        """How long a request takes that has the device to itself. It at most doubles at a time."""
         self.transfers = [s.action for s in steps if isinstance(s.action, Upload | Download)]
         self.weights = list(dict.fromkeys(weights_of(self.launches)))
         """Those that steps read."""
