@@ -2,9 +2,11 @@
 
 import numpy as np
 import pytest
+from onnx.helper import make_node
 from onnx_cases import KINDS, check_cases, together
 
 from clsched import ModelError
+from clsched.onnx_backend import run_node
 from clsched.ops.cumulative import Cumulative
 from clsched.ops.determinant import Determinant
 from clsched.ops.top_k import TopK
@@ -95,11 +97,15 @@ def test_einsum(rng):
     check_cases(cases, inputs, want=want)
 
 
+def test_a_lone_einsum_node_has_the_type_of_its_operands():
+    (trace,) = run_node(make_node("Einsum", ["x"], ["y"], equation="ii"), [np.eye(3, dtype="i4")])
+    np.testing.assert_array_equal(trace, np.int32(3), strict=True)
+
+
 @pytest.mark.parametrize("equation", ["ij,jk->ik", "i->i", "ij->ii", "ij->k", "i.j", "ii"])
 def test_a_bad_equation_is_refused(rng, equation):
-    inputs = {"x": normal(rng, 2, 3)}
-    with pytest.raises(ModelError):
-        run(together([("Einsum", ["x"], {"equation": equation})], inputs), inputs)
+    with pytest.raises(ModelError, match="Einsum"):
+        run_node(make_node("Einsum", ["x"], ["y"], equation=equation), [normal(rng, 2, 3)])
 
 
 @pytest.mark.parametrize("length", [15, 1200, 1031])
