@@ -1,4 +1,4 @@
-"""Large outputs that are downloaded straight into memory which the caller then keeps."""
+"""Large outputs that arrive in memory which the caller then keeps."""
 
 import gc
 import os
@@ -9,15 +9,17 @@ import numpy as np
 import pytest
 from traffic import filled, plus_one, together
 
+from clsched.ops.custom import HostStep
 from clsched.queues import loans
-from support import GPU, engine_for
+from support import CPU, GPU, assert_close, engine_for, graph_of, normal, reference
 
 pytestmark = pytest.mark.anyio
 COLUMNS = loans.LEAST_BYTES // 4
 
 
-def lending_engine(**options):
-    return engine_for(plus_one(("batch", COLUMNS)), facts=GPU, **options)
+@pytest.fixture(params=[CPU, GPU], ids=["cpu", "gpu"])
+def lending_engine(request):
+    return partial(engine_for, plus_one(("batch", COLUMNS)), facts=request.param)
 
 
 async def result(engine, number):
@@ -35,7 +37,7 @@ async def first_lent(make):
     return array
 
 
-async def test_a_result_stays_as_it_is_while_any_view_of_it_lives():
+async def test_a_result_stays_as_it_is_while_any_view_of_it_lives(lending_engine):
     async with lending_engine() as engine:
         corner = (await first_lent(lambda: result(engine, 6)))[0, -3:].view(np.int32)
         kept = [await result(engine, number) for number in range(30)]
@@ -45,7 +47,7 @@ async def test_a_result_stays_as_it_is_while_any_view_of_it_lives():
     assert corner.view(np.float32).tolist() == [7, 7, 7]
 
 
-async def test_memory_that_was_dropped_is_lent_again():
+async def test_memory_that_was_dropped_is_lent_again(lending_engine):
     async with lending_engine() as engine:
         await first_lent(lambda: result(engine, 0))
         places = []
@@ -58,7 +60,7 @@ async def test_memory_that_was_dropped_is_lent_again():
 
 async def test_the_requests_of_a_batch_get_their_own_rows():
     requests = [filled(number, columns=COLUMNS) for number in range(8)]
-    async with lending_engine(max_batch=8) as engine:
+    async with engine_for(plus_one(("batch", COLUMNS)), facts=GPU, max_batch=8) as engine:
         await engine.warmup(requests[0], tune=False)
         batches = []
 
@@ -73,7 +75,39 @@ async def test_the_requests_of_a_batch_get_their_own_rows():
     assert [(y.min(), y.max()) for y in batches] == [(n, n) for n in (1, 2, 3, 4, 5, 6, 7, -1)]
 
 
-async def test_no_more_than_the_limit_is_pinned(monkeypatch):
+def after_others(g, x):
+    """Both outputs take the last turns in their buffers."""
+    results = [x]
+    for _ in range(14):
+        results.append(results[-1].softmax() * 100 + x)
+    return results[3], results[-1]
+
+
+def before_others(g, x):
+    """The first output is downloaded early, and other tensors then take its buffer."""
+    y = g.apply(HostStep(np.negative), early := x + 1)
+    for _ in range(3):
+        y = y.softmax() * 100 + x
+    return early, y
+
+
+@pytest.mark.parametrize("function", [after_others, before_others])
+async def test_a_cpu_computes_in_the_memory_that_it_lends(rng, function):
+    graph, _ = graph_of(function, normal(rng, 7, COLUMNS // 4))
+    async with engine_for(graph, facts=CPU) as engine:
+
+        async def checked():
+            inputs = {"x0": normal(rng, 6, COLUMNS // 4) / 10}
+            assert_close(got := await engine.run(inputs), reference(graph, inputs))
+            return got["y1"]
+
+        held = [await first_lent(checked) for _ in range(4)]
+        copies = [y.copy() for y in held]
+        assert not is_lent(await checked())
+    np.testing.assert_equal(held, copies)
+
+
+async def test_no_more_than_the_limit_is_pinned(monkeypatch, lending_engine):
     monkeypatch.setattr(loans, "_MOST_BYTES", loans.LEAST_BYTES - 1)
     async with lending_engine() as engine:
         for number in range(20):
@@ -82,7 +116,7 @@ async def test_no_more_than_the_limit_is_pinned(monkeypatch):
 
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
-async def test_a_forked_child_has_its_own_copy_and_the_parent_pins_anew():
+async def test_a_forked_child_has_its_own_copy_and_the_parent_pins_anew(lending_engine):
     async with lending_engine() as engine:
         y = await first_lent(lambda: result(engine, 1))
         if not (child := os.fork()):

@@ -1,6 +1,7 @@
-"""Pinned memory that a large output is downloaded into, and that its caller then keeps.
+"""Memory that a large output arrives in, and that its caller then keeps.
 
-That saves a copy, and the page faults of a new array, which cost more than the download.
+That saves a copy, and the page faults of a new array, which cost more than the download. A GPU
+downloads into it, and a CPU's kernels write it themselves.
 """
 
 import mmap
@@ -31,9 +32,9 @@ class _Block:
         memory = np.ones((pages + 1) * mmap.PAGESIZE, np.uint8)  # Touched without the GIL.
         start = -memory.ctypes.data % mmap.PAGESIZE
         self.memory = memory[start : start + pages * mmap.PAGESIZE]
-        # No command uses this buffer. Making it is what has the driver pin the memory.
+        # Merely making this has a GPU's driver pin the memory.
         flags = cl.mem_flags.READ_WRITE | cl.mem_flags.USE_HOST_PTR
-        self._pin = cl.Buffer(device.context, flags, hostbuf=self.memory)
+        self.buffer = cl.Buffer(device.context, flags, hostbuf=self.memory)
         self.loan: Callable[[], object] = lambda: None
 
 
@@ -53,7 +54,7 @@ class Loans:
         self._blocks: list[_Block] = []
         self._refused = False
 
-    def take(self) -> Array | None:
+    def take(self) -> tuple[Array, cl.Buffer] | None:
         """Bytes that are lent until no array refers to them. A miss has more made for later."""
         usable = self._usable()
         for block in usable:
@@ -61,7 +62,7 @@ class Loans:
                 # Views of an array on a memoryview have that array as their base.
                 lent = np.frombuffer(block.memory.data, np.uint8)
                 block.loan = weakref.ref(lent)
-                return lent
+                return lent, block.buffer
         if len(usable) < _MOST_BLOCKS and not (self._refused or _growing.locked()):
             self._device.workers.queue(self._grow)
         return None

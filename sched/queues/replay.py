@@ -58,6 +58,7 @@ class Replay:
             slot.bind(binding)
         if slot.lane is not lane:
             lane.attach(slot)
+        slot.borrow()
         slot.host.update(inputs)
         self.slot = slot
         self.lane = lane

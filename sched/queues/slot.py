@@ -78,6 +78,7 @@ class Transfer:
         self.elements = np.empty(0)
         """As much of the staging as this request uses."""
         self.loans: Loans | None = None
+        self.lent: Array | None = None
 
     def resize(self, nbytes: int) -> None:
         self.nbytes.value = nbytes
@@ -119,10 +120,16 @@ class Slot:
             for n, action in enumerate(script.transfers)
         }
         self.downloads = {a.storage: t for a, t in self.transfers.items() if type(a) is Download}
-        for view in plan.outputs.values():
-            output = self.downloads.get(view.storage)
-            if output and output.staging is not None and output.staging.size >= LEAST_BYTES:
-                output.loans = Loans(device, output.staging.size)
+        self._in_place = _last_turns(binding, capacity) if script.info.is_cpu else {}
+        self._lending: list[Transfer] = []
+        for storage in {view.storage for view in plan.outputs.values()} & self.downloads.keys():
+            output = self.downloads[storage]
+            nbytes = 0 if output.staging is None else output.staging.size
+            if storage in self._in_place:
+                nbytes = capacity.buffers[self._in_place[storage]]
+            if nbytes >= LEAST_BYTES:
+                output.loans = Loans(device, nbytes)
+                self._lending.append(output)
         self._kernels: dict[Launch, c_void_p] = {}
         self._grids: dict[tuple[object, int], c_size_t] = {}
         self._uses: defaultdict[object, list[tuple[c_void_p, int]]] = defaultdict(list)
@@ -156,11 +163,22 @@ class Slot:
         self.binding = binding
 
     def bring(self, storage: Storage, buffer: cl.MemoryObjectHolder) -> None:
-        """Use a request's own buffer for an input or output that stays on the device."""
+        """Use a request's own buffer, such as that of an input that is on the device."""
         self._handle(storage).value = buffer.int_ptr
         self._images.pop(storage, None)
         for kernel, index, as_image in self._operands.get(storage, ()):
             api.set_argument(kernel, index, self._argument(storage, as_image))
+
+    def borrow(self) -> None:
+        """Find memory for this request's large outputs. Call it before any command."""
+        for output in self._lending:
+            assert output.loans
+            output.lent = None  # That of a request which failed.
+            output.lent, buffer = output.loans.take() or (None, None)
+            if (number := self._in_place.get(output.storage)) is not None:
+                # Reading a buffer into its own host memory is legal, and then copies nothing.
+                for storage in self.script.plan.buffers[number]:
+                    self.bring(storage, buffer or self._buffers[number])
 
     def clear(self, queue: c_void_p) -> None:
         """Zero what a request that did not end well may have left. Blocks."""
@@ -177,6 +195,7 @@ class Slot:
         self._commands.clear()
         self.transfers.clear()
         self.downloads.clear()
+        self._lending.clear()
 
     def commands(self, *, profiled: bool) -> tuple[list[Command], list[int]]:
         """All the commands, and where each step's begin. Profiled, every step has an event."""
@@ -254,10 +273,8 @@ class Slot:
         if isinstance(action, Upload):
             call = api.quick.clEnqueueWriteBuffer
             yield partial(self._stage, transfer)
-        elif transfer.staging is None:
-            yield partial(self._make_target, transfer)
-        elif transfer.loans:
-            yield partial(self._borrow_target, transfer, transfer.loans)
+        elif transfer.staging is None or transfer.loans:
+            yield partial(self._aim, transfer)
         region = (self._handle(action.storage), 0, api.ZERO, transfer.nbytes, transfer.address)
         yield partial(call, queue, *region, *order)
 
@@ -279,15 +296,26 @@ class Slot:
             transfer.elements[:] = parts[0].ravel()
             transfer.address.value = transfer.staging_address
 
-    def _make_target(self, transfer: Transfer) -> None:
-        dtype = transfer.storage.dtype
-        target = np.empty(transfer.nbytes.value // dtype.itemsize, dtype)
+    def _aim(self, transfer: Transfer) -> None:
+        """Have a download go to memory that the caller can keep, or else to its staging."""
+        dtype, nbytes = transfer.storage.dtype, transfer.nbytes.value
+        if transfer.lent is not None:
+            target, transfer.lent = transfer.lent[:nbytes].view(dtype), None
+        elif transfer.staging is None:
+            target = np.empty(nbytes // dtype.itemsize, dtype)
+        else:
+            transfer.address.value = transfer.staging_address
+            return
         self.host[transfer.storage] = (target,)
         transfer.address.value = target.ctypes.data
 
-    def _borrow_target(self, transfer: Transfer, loans: Loans) -> None:
-        if (lent := loans.take()) is None:
-            transfer.address.value = transfer.staging_address
-            return
-        self.host[transfer.storage] = (lent[: transfer.nbytes.value].view(transfer.storage.dtype),)
-        transfer.address.value = lent.ctypes.data
+
+def _last_turns(binding: Binding, capacity: Capacity) -> dict[Storage, int]:
+    """The storages that are the last in their buffers and fill most of them, with its number."""
+    lasts = {turns[-1]: number for number, turns in enumerate(binding.script.plan.buffers)}
+    return {
+        storage: number
+        for storage, number in lasts.items()
+        if storage.kind is Kind.SCRATCH
+        and 2 * binding.sizes(storage.nbytes) >= capacity.buffers[number]
+    }
