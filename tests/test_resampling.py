@@ -9,6 +9,7 @@ from clsched import InputError, ModelError
 from clsched.onnx import load
 from support import (
     CPU,
+    DEVICES,
     GPU,
     assert_close,
     check_onnx,
@@ -69,6 +70,24 @@ def test_resampling_channels_last(rng, facts):
     model = onnx_model(nodes, {"x": x}, constants=constants)
     check_onnx(model, {"x": x}, facts=facts)
     assert len(launches(plan_for(load(model.SerializeToString()), {"x": x}))) == 2
+
+
+@pytest.mark.parametrize("varying", [(), (2, 3)])
+def test_a_cpu_enlarges_planes_in_two_passes(rng, varying):
+    inputs = {"x": normal(rng, 1, 5, 20, 24)}
+    cases = [
+        ("Resize", ["x", "", np.float32([1, 1, *scales])], attributes)
+        for scales, attributes in [
+            ((8, 4), {"mode": "linear", "coordinate_transformation_mode": "align_corners"}),
+            ((7, 7), {"mode": "cubic", "exclude_outside": 1}),
+            ((4, 8), {"mode": "nearest"}),
+            ((32, 0.5), {"mode": "linear"}),
+        ]
+    ]
+    check_cases(cases, inputs, varying=varying, facts=CPU)
+    graph = load(together(cases, inputs, varying=varying).SerializeToString())
+    counts = [len(launches(plan_for(graph, inputs, DEVICES[kind]))) for kind in ("cpu", "gpu")]
+    assert counts == [2 * len(cases), len(cases)]
 
 
 def test_a_new_image_size_needs_no_new_kernel(rng):

@@ -5,17 +5,20 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 import numpy as np
-from attrs import frozen
+from attrs import evolve, frozen
 
-from clsched.ctype import is_float
+from clsched.ctype import computed_dtype, is_float
 from clsched.errors import ModelError, ShapeError
-from clsched.extent import Extent, ceil_div
+from clsched.extent import Extent, ceil_div, product, same, typical
+from clsched.formula import Result
 from clsched.graph import AxisMap, Call
 from clsched.ops.resample import Filter, Resampling, Taps, along, lower_taps, sampled
 from clsched.site import Site
-from clsched.tensor import Array, TensorType
+from clsched.tensor import Array, TensorType, View
 
 ROUNDINGS = ("round_prefer_floor", "round_prefer_ceil", "floor", "ceil")
+_LEAST_GROWTH, _LEAST_ELEMENTS = 1.5, 1 << 14
+"""From here on two passes are faster than one."""
 
 
 @frozen
@@ -89,6 +92,29 @@ class Resize(Resampling):
         return [np.where(outside, crop[1], result) if crop else result]
 
     def lower(self, site: Site) -> None:
+        first, rest = self._passes(site)
+        if not (first and rest):
+            self._launch(site)
+            return
+        source, target = site.inputs[0], site.result.view
+        shape = [*source.shape]
+        shape[first[0].axis] = first[0].outputs
+        lines = View.fresh(computed_dtype(source.dtype), tuple(shape), target.order)
+        Resize(self.filter, first)._launch(evolve(site, result=Result(lines, lines.dtype)))
+        Resize(self.filter, rest)._launch(evolve(site, inputs=[lines]))
+
+    def _passes(self, site: Site) -> tuple[tuple[Line, ...], tuple[Line, ...]]:
+        """A CPU resizes the innermost axis first, so that the others can grow in whole vectors."""
+        target = site.result.view
+        inner = [axis for axis in target.order if not same(target.shape[axis], 1)][-1:]
+        first = tuple(line for line in self.lines if line.axis in inner)
+        rest = tuple(line for line in self.lines if line.axis not in inner)
+        before = typical(product(line.extent for line in rest))
+        grows = typical(product(line.outputs for line in rest)) >= _LEAST_GROWTH * before
+        worthwhile = site.device.is_cpu and grows and typical(target.size) >= _LEAST_ELEMENTS
+        return (first, rest) if worthwhile and len(site.inputs) == 1 else (self.lines, ())
+
+    def _launch(self, site: Site) -> None:
         code, crop = site.code(), site.inputs[1:]
         narrow = all(line.numerator(line.outputs) + 4 * line.over < 2**30 for line in self.lines)
         lower_taps(
