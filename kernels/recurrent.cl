@@ -11,11 +11,20 @@ const bool backward = {{ per_direction(op.backward | map("int")) }};
 #pragma unroll
 for (int r = 0; r < {{ rows }}; ++r) { {{ caller() }} }
 {% endmacro %}
-{% macro each_unit() %}
+{% macro each_unit(turning=false) %}
+{% if turning and device.is_cpu %}
+// Every other step goes backwards, and so starts with the weights that are still in the cache.
+for (int done = 0; done < {{ units }}; done += {{ width }}) {
+    const int unit = now ? {{ units - width }} - done : done;
+    {{ caller() }}
+}
+{% else %}
 for (int unit = thread * {{ width }}; unit < {{ units }}; unit += {{ threads * width }}) { {{ caller() }} }
+{% endif %}
 {% endmacro %}
 {# Declares sum<gate>[row]: a part of the memory times the gates' weights. #}
-{% macro multiply(part, gates) %}
+{% macro multiply(part, all_gates) %}
+{% for gates in all_gates | batch(gates_at_once) %}
 {% for g in gates %}
 {{ V }} sum{{ g }}[{{ rows }}];
 {% call each_row() %}sum{{ g }}[r] = 0;{% endcall %}
@@ -32,6 +41,7 @@ for (int k = 0; k < {{ op.hidden }}; ++k) {
 {% endfor %}
 {% endcall %}
 }
+{% endfor %}
 {% endmacro %}
 {% macro input(gate) %}{{ projected.load("time[r]", "sample[r]", "direction", gate, "unit", width=width) }}{% endmacro %}
 {% macro extra(number) %}{{ extras.load("direction", number, "unit", width=width) }}{% endmacro %}
@@ -79,7 +89,7 @@ for (int step = 0; step < {{ steps }}; ++step) {
 {% endcall %}
     {{ work.barrier }}
 {% endif %}
-{% call each_unit() %}
+{% call each_unit(turning=true) %}
 {% if cell == "gru" %}
     {{ multiply("now", [0]) }}
     {{ multiply(2, [2]) }}

@@ -6,7 +6,7 @@ from onnx_cases import KINDS, check_cases, together
 
 from clsched import InputError
 from clsched.onnx import load
-from support import GPU, assert_close, launches, normal, onnxruntime_outputs, plan_for, run
+from support import CPU, GPU, assert_close, launches, normal, onnxruntime_outputs, plan_for, run
 
 GATES = {"RNN": 1, "GRU": 3, "LSTM": 4}
 SETTINGS = [
@@ -53,6 +53,13 @@ def layer(rng, operator, attributes, *, steps=5, batch=3, hidden=19):
 def test_cells(rng, operator, attributes, facts):
     cases, inputs = layer(rng, operator, attributes, batch=7)
     check_cases(cases, inputs, outputs=2 + (operator == "LSTM"), facts=facts | {"compute_units": 2})
+
+
+@pytest.mark.parametrize("vector_width, batch", [(4, 5), (8, 1), (8, 3), (8, 5), (16, 5)])
+def test_gates_share_out_a_cpus_registers(rng, vector_width, batch):
+    cases, inputs = layer(rng, "LSTM", {}, batch=batch, hidden=40)
+    facts = CPU | {"vector_width": vector_width, "compute_units": 1}
+    check_cases(cases, inputs, outputs=3, facts=facts)
 
 
 @pytest.mark.oclgrind

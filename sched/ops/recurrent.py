@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Sequence
 from typing import Literal, TypeAlias, TypeVar
 
@@ -12,6 +13,7 @@ from clsched.ctype import computed_dtype, literal, value_type
 from clsched.errors import InputError
 from clsched.extent import Sizes, ceil_div, typical
 from clsched.graph import AxisMap, Call, Primitive
+from clsched.kernel import DeviceInfo
 from clsched.ops.functions import FUNCTIONS
 from clsched.ops.workspace import Workspace, team_size
 from clsched.site import Site
@@ -128,6 +130,7 @@ class Recurrence(Primitive):
         steps, batch, directions, _, units = projected.shape
         code, device, dtype = site.code(), site.device, computed_dtype(projected.dtype)
         blocked = weights.split(2, units // BLOCK, BLOCK).transposed((0, 2, 4, 1, 3))
+        gate_by_gate = (0, 1, 3, 2, 4) if device.is_cpu else None
         # Samples share the loads of weights, once there are tiles enough for every compute unit.
         spare = typical(batch * directions) // device.compute_units
         rows = 4 if spare >= 4 else 2 if spare >= 2 else 1
@@ -153,7 +156,8 @@ class Recurrence(Primitive):
             op=self,
             work=work,
             real=value_type(dtype),
-            width=device.vector_width if device.is_cpu else 1,
+            width=BLOCK if device.is_cpu else 1,
+            gates_at_once=_gates_at_once(self.gates, rows, device),
             block=BLOCK,
             rows=rows,
             steps=steps,
@@ -163,7 +167,7 @@ class Recurrence(Primitive):
             activation=activation,
             per_direction=_per_direction,
             projected=code.read(projected),
-            weights=code.read(site.arranged(blocked)),
+            weights=code.read(site.arranged(blocked, gate_by_gate)),
             initial=[code.read(view) for view in initial],
             extras=extras and code.read(extras),
             lengths=lengths and code.read(lengths),
@@ -179,6 +183,14 @@ class Recurrence(Primitive):
             tuple(1 if axis == batch else None for axis in range(value.rank))
             for value, batch in zip(call.inputs, batch_axes, strict=True)
         ]
+
+
+def _gates_at_once(gates: int, rows: int, device: DeviceInfo) -> int:
+    """On a CPU, an even share whose sums leave four registers for the operands."""
+    if not device.is_cpu:
+        return gates
+    most = max(1, (device.vector_registers - 4) // (rows * BLOCK // device.vector_width))
+    return math.ceil(gates / math.ceil(gates / most))
 
 
 def _per_direction(expressions: Iterable[object]) -> str:
