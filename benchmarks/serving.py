@@ -123,7 +123,7 @@ async def stream_seconds(served: Served, inputs: Mapping[str, Any], seconds: flo
 
 
 async def compute_seconds(served: Served, seconds: float) -> float:
-    """With inputs and outputs on the device, and enough requests to leave it no gap."""
+    """With inputs on the device: one request's kernels, or requests that leave it no gap."""
     engine = served.engine
     inputs = {n: to_device(engine.device.queue, a) for n, a in served.sample.inputs().items()}
 
@@ -138,7 +138,9 @@ async def compute_seconds(served: Served, seconds: float) -> float:
     for share in (_SETTLING, 1):
         start = time.perf_counter()
         counts = await asyncio.gather(*(client(start + share * seconds) for _ in range(4)))
-    return (time.perf_counter() - start) / sum(counts)
+    together = (time.perf_counter() - start) / sum(counts)
+    alone = [kernel_span(await engine.profile(inputs)) for _ in range(9)]
+    return min(together, statistics.median(alone))
 
 
 def copy_seconds(
@@ -191,8 +193,7 @@ async def stream(models: Sequence[Served], seconds: float) -> None:
         engine, inputs = served.engine, served.sample.inputs()
         outputs = await engine.run(inputs)
         stages = copy_seconds(engine.device, [*inputs.values()], [*outputs.values()])
-        alone = kernel_span(await engine.profile(inputs))
-        stages["compute"] = min(alone, await compute_seconds(served, seconds / 2))
+        stages["compute"] = await compute_seconds(served, seconds / 2)
         whole = await stream_seconds(served, inputs, seconds)
         times = [f"{each * 1e3:.3f}" for each in (*stages.values(), whole)]
         rows.append([engine.name, *times, f"{max(stages.values()) / whole:.0%}"])
