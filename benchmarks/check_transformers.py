@@ -16,8 +16,8 @@ NAMES = ("bert", "dlrm", *samples.PUBLISHED, *FAMILIES)
 LIMITS = {"fp32": 1e-4, "fp16": 1e-2}
 LEAST_COSINE = 0.99
 """Between a quantised model's sentence embeddings and ONNX Runtime's."""
-LEAST_MATCHED = 0.9
-"""Of a detector's boxes in fp16, where near ties change which ones are kept, and their order."""
+LEAST_MATCHED = {"fp32": 1.0, "fp16": 0.9}
+"""Of a detector's boxes. Near ties change their order, and in fp16 which ones are kept."""
 
 
 def _texts(rng: np.random.Generator) -> Iterator[Arrays]:
@@ -81,9 +81,11 @@ async def _check(
         if name == "minilm_quantised":
             cosine = min(_least_cosine(a[0], b[0], x["attention_mask"]) for a, b, x in runs)
             good, text = cosine >= LEAST_COSINE, f"cosine {cosine:.4f}"
-        elif name == "ssdlite" and precision == "fp16":
+        elif name == "ssdlite":
             shares, errors = zip(*(_matched(got, want) for got, want, _ in runs), strict=True)
-            good = min(shares) >= LEAST_MATCHED and max(errors) < LIMITS[precision]
+            if precision == "fp32":  # Boxes may swap places only with others of the same score.
+                errors += tuple(samples.relative_error(got[1], want[1]) for got, want, _ in runs)
+            good = min(shares) >= LEAST_MATCHED[precision] and max(errors) < LIMITS[precision]
             text = f"{max(errors):.1e} on the {min(shares):.0%} of boxes in common"
         else:
             worst = max(max(map(samples.relative_error, got, want)) for got, want, _ in runs)
