@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterable, Sequence
 from typing import Literal, TypeAlias, TypeVar
 
@@ -190,7 +189,7 @@ def _gates_at_once(gates: int, rows: int, device: DeviceInfo) -> int:
     if not device.is_cpu:
         return gates
     most = max(1, (device.vector_registers - 4) // (rows * BLOCK // device.vector_width))
-    return math.ceil(gates / math.ceil(gates / most))
+    return int(ceil_div(gates, ceil_div(gates, most)))
 
 
 def _per_direction(expressions: Iterable[object]) -> str:

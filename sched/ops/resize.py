@@ -92,27 +92,28 @@ class Resize(Resampling):
         return [np.where(outside, crop[1], result) if crop else result]
 
     def lower(self, site: Site) -> None:
-        first, rest = self._passes(site)
-        if not (first and rest):
+        first = self._first_pass(site)
+        if first is None:
             self._launch(site)
             return
-        source, target = site.inputs[0], site.result.view
+        source, rest = site.inputs[0], tuple(line for line in self.lines if line is not first)
         shape = [*source.shape]
-        shape[first[0].axis] = first[0].outputs
-        lines = View.fresh(computed_dtype(source.dtype), tuple(shape), target.order)
-        Resize(self.filter, first)._launch(evolve(site, result=Result(lines, lines.dtype)))
-        Resize(self.filter, rest)._launch(evolve(site, inputs=[lines]))
+        shape[first.axis] = first.outputs
+        between = View.fresh(computed_dtype(source.dtype), tuple(shape), site.result.view.order)
+        Resize(self.filter, (first,))._launch(evolve(site, result=Result(between, between.dtype)))
+        Resize(self.filter, rest)._launch(evolve(site, inputs=[between]))
 
-    def _passes(self, site: Site) -> tuple[tuple[Line, ...], tuple[Line, ...]]:
+    def _first_pass(self, site: Site) -> Line | None:
         """A CPU resizes the innermost axis first, so that the others can grow in whole vectors."""
         target = site.result.view
-        inner = [axis for axis in target.order if not same(target.shape[axis], 1)][-1:]
-        first = tuple(line for line in self.lines if line.axis in inner)
-        rest = tuple(line for line in self.lines if line.axis not in inner)
+        if not site.device.is_cpu or len(site.inputs) > 1 or typical(target.size) < _LEAST_ELEMENTS:
+            return None
+        inner = [axis for axis in target.order if not same(target.shape[axis], 1)][-1]
+        rest = [line for line in self.lines if line.axis != inner]
         before = typical(product(line.extent for line in rest))
-        grows = typical(product(line.outputs for line in rest)) >= _LEAST_GROWTH * before
-        worthwhile = site.device.is_cpu and grows and typical(target.size) >= _LEAST_ELEMENTS
-        return (first, rest) if worthwhile and len(site.inputs) == 1 else (self.lines, ())
+        if typical(product(line.outputs for line in rest)) < _LEAST_GROWTH * before:
+            return None
+        return next((line for line in self.lines if line.axis == inner), None)
 
     def _launch(self, site: Site) -> None:
         code, crop = site.code(), site.inputs[1:]

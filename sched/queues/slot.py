@@ -77,7 +77,6 @@ class Transfer:
         self.address = c_void_p(self.staging_address)
         self.elements = np.empty(0)
         """As much of the staging as this request uses."""
-        self.loans: Loans | None = None
         self.lent: Array | None = None
 
     def resize(self, nbytes: int) -> None:
@@ -120,16 +119,16 @@ class Slot:
             for n, action in enumerate(script.transfers)
         }
         self.downloads = {a.storage: t for a, t in self.transfers.items() if type(a) is Download}
-        self._in_place = _last_turns(binding, capacity) if script.info.is_cpu else {}
-        self._lending: list[Transfer] = []
-        for storage in {view.storage for view in plan.outputs.values()} & self.downloads.keys():
-            output = self.downloads[storage]
-            nbytes = 0 if output.staging is None else output.staging.size
-            if storage in self._in_place:
-                nbytes = capacity.buffers[self._in_place[storage]]
-            if nbytes >= LEAST_BYTES:
-                output.loans = Loans(device, nbytes)
-                self._lending.append(output)
+        self._loans: dict[Transfer, tuple[Loans, int | None]] = {}
+        """For each large output, with the buffer that a loan stands in for, if any."""
+        replaceable = _replaceable(binding, capacity) if script.info.is_cpu else {}
+        for view in plan.outputs.values():
+            if output := self.downloads.get(view.storage):
+                number = replaceable.get(view.storage)
+                staged = 0 if output.staging is None else output.staging.size
+                nbytes = staged if number is None else capacity.buffers[number]
+                if nbytes >= LEAST_BYTES:
+                    self._loans[output] = Loans(device, nbytes), number
         self._kernels: dict[Launch, c_void_p] = {}
         self._grids: dict[tuple[object, int], c_size_t] = {}
         self._uses: defaultdict[object, list[tuple[c_void_p, int]]] = defaultdict(list)
@@ -171,11 +170,10 @@ class Slot:
 
     def borrow(self) -> None:
         """Find memory for this request's large outputs. Call it before any command."""
-        for output in self._lending:
-            assert output.loans
+        for output, (loans, number) in self._loans.items():
             output.lent = None  # That of a request which failed.
-            output.lent, buffer = output.loans.take() or (None, None)
-            if (number := self._in_place.get(output.storage)) is not None:
+            output.lent, buffer = loans.take() or (None, None)
+            if number is not None:
                 # Reading a buffer into its own host memory is legal, and then copies nothing.
                 for storage in self.script.plan.buffers[number]:
                     self.bring(storage, buffer or self._buffers[number])
@@ -195,7 +193,7 @@ class Slot:
         self._commands.clear()
         self.transfers.clear()
         self.downloads.clear()
-        self._lending.clear()
+        self._loans.clear()
 
     def commands(self, *, profiled: bool) -> tuple[list[Command], list[int]]:
         """All the commands, and where each step's begin. Profiled, every step has an event."""
@@ -273,7 +271,7 @@ class Slot:
         if isinstance(action, Upload):
             call = api.quick.clEnqueueWriteBuffer
             yield partial(self._stage, transfer)
-        elif transfer.staging is None or transfer.loans:
+        elif transfer.staging is None or transfer in self._loans:
             yield partial(self._aim, transfer)
         region = (self._handle(action.storage), 0, api.ZERO, transfer.nbytes, transfer.address)
         yield partial(call, queue, *region, *order)
@@ -310,12 +308,10 @@ class Slot:
         transfer.address.value = target.ctypes.data
 
 
-def _last_turns(binding: Binding, capacity: Capacity) -> dict[Storage, int]:
-    """The storages that are the last in their buffers and fill most of them, with its number."""
-    lasts = {turns[-1]: number for number, turns in enumerate(binding.script.plan.buffers)}
+def _replaceable(binding: Binding, capacity: Capacity) -> dict[Storage, int]:
+    """Each buffer's number, by the storage that takes its last turn, if that fills most of it."""
     return {
-        storage: number
-        for storage, number in lasts.items()
-        if storage.kind is Kind.SCRATCH
-        and 2 * binding.sizes(storage.nbytes) >= capacity.buffers[number]
+        last: number
+        for number, (*_, last) in enumerate(binding.script.plan.buffers)
+        if last.kind is Kind.SCRATCH and 2 * binding.sizes(last.nbytes) >= capacity.buffers[number]
     }
