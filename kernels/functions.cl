@@ -35,7 +35,11 @@ INLINE {{ T }} exp_{{ T }}({{ T }} x) {
     // Results below the normal range are zero: a CPU takes a hundred cycles to make one.
     return (x < -87.3f ? ({{ T }})0 : power) * as_{{ T }}((both - first) << 23);
 }
+INLINE {{ T }} rint_{{ T }}({{ T }} x) {  // From 2^23 on, floats have no fraction.
+    return fabs(x) < 0x1p23f ? copysign(fabs(x) + 0x1p23f - 0x1p23f, x) : x;
+}
 {% else %}
+#define rint_{{ T }} rint
 #define decay_{{ T }} {{ "native_exp2" if device.ptx else "exp2" }}
 #define exp_{{ T }} exp
 {% endif %}
@@ -68,6 +72,7 @@ INLINE {{ F }} clip_{{ F }}({{ F }} x, {{ F }} low, {{ F }} high) {
 }
 {% endfor %}
 {% if device.fp64 %}
+#define rint_double{{ width }} rint
 #define exp_double{{ width }} exp
 #define tanh_double{{ width }} tanh
 #define erf_double{{ width }} erf

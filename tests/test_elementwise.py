@@ -48,6 +48,16 @@ def test_fast_forms_are_as_accurate_as_float32(facts):
         assert np.max(abs(got - want) / (relative * abs(want) + absolute + 1e-37)) <= 1, name
 
 
+@pytest.mark.parametrize("facts", [CPU, GPU], ids=["cpu", "gpu"])
+def test_rounding_is_exact_around_every_power_of_two(facts):
+    ties = (2.0 ** np.arange(-2, 26)[:, None] + np.arange(-3, 4) / 2).astype(np.float32).ravel()
+    near = np.concatenate([ties, np.nextafter(ties, 0), np.nextafter(ties, np.inf)])
+    x = np.concatenate([near, -near])
+    graph, inputs = graph_of(lambda g, x: g.apply(Elementwise("round"), x), x)
+    (got,) = run(graph, inputs, facts=facts).values()
+    np.testing.assert_array_equal(got, np.rint(x))
+
+
 @pytest.mark.parametrize("arity", [1, 2, 3])
 def test_floats_at_their_extremes(arity):
     names = [n for n, f in FUNCTIONS.items() if f.floats and f.arity == arity and not f.conditions]

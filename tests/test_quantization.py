@@ -2,9 +2,10 @@
 
 import numpy as np
 import pytest
+from onnx import helper
 from onnx_cases import KINDS, check_cases, together
 
-from support import assert_close, normal, onnxruntime_outputs, run
+from support import assert_close, normal, onnx_model, onnxruntime_outputs, run
 
 PRECISIONS = pytest.mark.parametrize("precision", ["fp32", "fp16"])
 
@@ -52,6 +53,23 @@ def test_ties_round_to_even_and_extremes_saturate():
     x = np.float32([*np.arange(-300, 300) * 1.5, np.inf, -np.inf, 1e30])
     want = np.clip(np.rint(x / 3) + 5, -128, 127).astype(np.int8)
     check_cases([("QuantizeLinear", ["x", np.float32(3), np.int8(5)], {})], {"x": x}, want=[want])
+
+
+@PRECISIONS
+@pytest.mark.parametrize("zero", [np.int8(0), np.int8(-7), np.uint8(131), np.uint16(3001)])
+def test_a_round_trip_gives_what_the_integers_hold(zero, precision):
+    x = np.float32([*np.arange(-300, 300) / 2, -0.1, np.nan, np.inf, -np.inf, 1e30])
+    nodes = [
+        helper.make_node("QuantizeLinear", ["x", "scale", "zero"], ["q"]),
+        helper.make_node("DequantizeLinear", ["q", "scale", "zero"], ["y"]),
+    ]
+    constants = {"scale": np.array(1, "f"), "zero": np.array(zero)}
+    model = onnx_model(nodes, {"x": x}, ["q", "y"], constants)
+    got = run(model, {"x": x}, precision=precision)
+    bounds = np.iinfo(zero.dtype)
+    want = np.nan_to_num(np.clip(np.rint(x) + zero, bounds.min, bounds.max)).astype(zero.dtype)
+    np.testing.assert_array_equal(got["q"], want)
+    assert got["y"].tobytes() == (want.astype("f") - zero).tobytes()
 
 
 def test_a_last_block_may_be_short(rng):

@@ -181,7 +181,7 @@ FUNCTIONS: dict[str, Function] = {
     ),
     "floor": _rounding(np.floor, "floor"),
     "ceil": _rounding(np.ceil, "ceil"),
-    "round": _rounding(np.rint, "rint"),
+    "round": _rounding(np.rint, "rint_{T}"),
     "max": _numeric(2, np.maximum, LARGER),
     "min": _numeric(2, np.minimum, SMALLER),
     "clip": evolve(

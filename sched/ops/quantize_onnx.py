@@ -5,15 +5,15 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 import numpy as np
-from attrs import evolve
+from attrs import evolve, frozen
 
 from clsched.ctype import is_float, limits
 from clsched.errors import ModelError, ShapeError
 from clsched.extent import ceil_div
-from clsched.graph import Value
+from clsched.graph import Value, constant
 from clsched.ops.conv_onnx import window_settings
 from clsched.ops.converter import OnnxNode, converts, numpy_dtype
-from clsched.ops.elementwise import Cast, apply
+from clsched.ops.elementwise import Cast, Elementwise, apply
 from clsched.ops.elementwise_onnx import cast
 from clsched.ops.reduce import Reduce
 from clsched.ops.views import Expand, Reshape, Take
@@ -42,15 +42,35 @@ def spread(parameter: Value, x: Value, axis: int, block: int = 0) -> Value:
     return Take(axis, 0, extent)(Reshape((*before, blocks * block, *after))(repeated))
 
 
+@frozen
+class _Bounded(Elementwise):
+    bounds_range = True
+
+
+@frozen
+class _ToBytes(Cast):
+    """For whole floats within the dtype's range. Saturating them would take a CPU long."""
+
+    def _truncates(self, source: DType) -> bool:
+        return False
+
+
 def rounded(steps: Value, zero: Value | None, dtype: DType) -> Value:
     """Round to even, add the zero point and saturate."""
-    whole = apply("round", _float(steps))
-    shifted = whole if zero is None else apply("add", whole, _float(zero))
-    return Cast(dtype)(apply("clip", shifted, *limits(dtype)))
+    # Adding 0 turns -0 into 0.
+    shifted = apply("add", apply("round", _float(steps)), _float(zero) if zero else 0)
+    lowest, highest = limits(dtype)
+    clipped = apply("clip", shifted, lowest, highest)
+    if dtype not in (np.int8, np.uint8):
+        return Cast(dtype)(clipped)
+    without_nan = _Bounded("thresholded_relu")(clipped, constant(lowest - 1, FLOAT32))
+    return _ToBytes(dtype)(without_nan)
 
 
 def centred(x: Value, zero: Value | None) -> Value:
-    return _float(x) if zero is None else apply("sub", _float(x), _float(zero))
+    """What was quantised just before need never be an integer."""
+    whole = x.call.inputs[0] if x.call and isinstance(x.call.op, _ToBytes) else _float(x)
+    return whole if zero is None else apply("sub", whole, _float(zero))
 
 
 def _parameters(
