@@ -96,6 +96,18 @@ def test_infinities_nans_and_ties(facts):
     assert last.tolist() == [3, 4, 3, 3]
 
 
+@small
+@EACH_KIND
+@pytest.mark.parametrize("axis", [0, 1])
+def test_positions_among_ties_and_nans(rng, facts, axis):
+    x = rng.choice(np.float32([-np.inf, 0, 1, np.inf, np.nan]), (7, 37), p=[0.23] * 4 + [0.08])
+    ops = [ArgReduce(kind, axis, last=last) for last in (False, True) for kind in ("max", "min")]
+    got = results(lambda g, x: [g.apply(op, x) for op in ops], x, facts=facts)
+    flipped, end = np.flip(x, axis), x.shape[axis] - 1
+    want = x.argmax(axis), x.argmin(axis), end - flipped.argmax(axis), end - flipped.argmin(axis)
+    np.testing.assert_array_equal(got, want)
+
+
 @EACH_KIND
 def test_a_large_mean_does_not_cancel_the_variance(rng, facts):
     x = normal(rng, 2, 96) + 1000

@@ -270,12 +270,16 @@ class ArgReduce(RowOp):
 
     def lower(self, site: Site) -> None:
         source = site.source
+        dtype = ctype.computed_dtype(source.view.dtype)
         rows, code = Rows.of(source, self.row_axes, site.device, vectors=False), site.code()
+        # A vector's comparison can only choose among positions if both are as wide.
+        if site.device.is_cpu and rows.across and dtype == FLOAT32:
+            rows = Rows.of(source, self.row_axes, site.device)
         launch = rows.launch(
             code,
             "arg_reduce",
             source.view.dtype,
-            comparison=">" if self.kind == "max" else "<",
+            worse="<" if self.kind == "max" else ">",
             last=self.last,
             source=rows.read(code, source),
             out=rows.write(code, site.result),
