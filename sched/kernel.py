@@ -38,6 +38,8 @@ class DeviceInfo:
     """How many texels an image over a buffer may have; 0 without images."""
     prefetch: bool = False
     """Whether the compiler has __builtin_prefetch. OpenCL's own compiles to nothing on CPUs."""
+    pairs: bool = False
+    """Whether the compiler multiplies pairs of shorts with AVX2's vpmaddwd."""
     ptx: int = 0
     """NVIDIA's compute capability times ten where inline PTX may be used (80 and up), else 0."""
     concurrent_writes: bool = False

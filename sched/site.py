@@ -223,6 +223,8 @@ def _in_size_class(item: object) -> str:
 
 
 def copying(source: View, target: View) -> Result:
-    term = Term("{0}", computed_dtype(target.dtype), vector=True)
+    dtype = computed_dtype(target.dtype)
+    snippet = "{0}" if computed_dtype(source.dtype) == dtype else "convert_{T}({0})"
+    term = Term(snippet, dtype, vector=True)
     operands = (("source", source.broadcast(target.shape)),)
     return Result(target, target.dtype, operands, (Assignment("copy", term, ("source",)),))

@@ -5,7 +5,18 @@ import pytest
 from onnx import helper
 from onnx_cases import KINDS, check_cases, together
 
-from support import assert_close, normal, onnx_model, onnxruntime_outputs, run
+from clsched.kernel import DeviceInfo
+from clsched.onnx import load
+from support import (
+    CPU,
+    assert_close,
+    launches,
+    normal,
+    onnx_model,
+    onnxruntime_outputs,
+    plan_for,
+    run,
+)
 
 PRECISIONS = pytest.mark.parametrize("precision", ["fp32", "fp16"])
 
@@ -30,6 +41,39 @@ def test_convolutions_are_exact(rng, groups, precision):
     operands = ["x", weights, np.uint8(7), np.uint8(1)]
     model = together([("ConvInteger", operands, {"pads": [1] * 4, "group": groups})], inputs)
     assert_close(run(model, inputs, precision=precision), onnxruntime_outputs(model, inputs))
+
+
+@pytest.mark.parametrize("seed", [pytest.param(0, marks=pytest.mark.oclgrind), *range(1, 6)])
+def test_pairs_of_terms_are_exact_in_any_geometry(seed):
+    rng = np.random.default_rng(seed)
+    groups, channels = int(rng.integers(1, 3)), 2 * int(rng.integers(1, 40 if seed else 6))
+    columns, depth = int(rng.integers(48, 70)), 2 * int(rng.integers(1, 400 if seed else 40))
+
+    def extremes(*shape):
+        return rng.choice(np.uint8([0, 1, 254, 255]), shape)
+
+    inputs = {
+        "x": extremes(2, groups * channels, 5, 6),
+        "a": extremes(2, int(rng.integers(1, 12)), depth),
+        "b": extremes(2, depth, columns),
+    }
+    cases = [
+        ("MatMulInteger", ["a", "b", np.uint8(255)], {}),
+        ("MatMulInteger", ["a", extremes(depth, columns)], {}),
+    ]
+    for taps in (1, 3):
+        weights = extremes(groups * columns, channels, taps, taps)
+        geometry = {
+            name: rng.integers(low, 3, count).tolist()
+            for name, low, count in (("pads", 0, 4), ("strides", 1, 2), ("dilations", 1, 2))
+        }
+        cases.append(("ConvInteger", ["x", weights, np.uint8(9)], {"group": groups, **geometry}))
+    model, facts = together(cases, inputs), {**CPU, "vector_width": 8, "pairs": True}
+    plan = plan_for(load(model.SerializeToString()), inputs, DeviceInfo(**facts))
+    assert sum("add_pairs" in launch.body for launch in launches(plan)) >= len(cases)
+    want = onnxruntime_outputs(model, inputs)
+    for name, got in run(model, inputs, facts=facts, precision=f"fp{16 << seed % 2}").items():
+        np.testing.assert_array_equal(got, want[name])
 
 
 def test_requantisation(rng):

@@ -1,5 +1,5 @@
 {% from "products/gather.cl" import each_tap, inside, locate with context %}
-{% from "products/registers.cl" import add_products, clear_sums, spill_sums, vector with context %}
+{% from "products/registers.cl" import add_products, clear_sums, finish_sums, spill_sums, vector with context %}
 {% set width, line = block.width, block.panels * block.vectors %}
 const int batch = {{ place[0] }}, top = {{ place[1] }} * {{ tile_rows }}, left = {{ place[2] }} * {{ tile_columns }};
 const int bottom = min(top + {{ tile_rows }}, {{ code.number(problem.rows) }});
@@ -37,7 +37,7 @@ for (int first = top; first < bottom; first += {{ block.rows }}) {
         }
 {% endif %}
 {% for r in range(block.rows) %}
-        const global float* run{{ r }} = {% if zeros %}!{{ inside(r) }} ? {{ zeros.pointer }} : {% endif %}{{ source.pointer }} + (corner{{ r }} + shift);
+        const global {{ source.stored_type }}* run{{ r }} = {% if zeros %}!{{ inside(r) }} ? {{ zeros.pointer }} : {% endif %}{{ source.pointer }} + (corner{{ r }} + shift);
 {% endfor %}
 {% if streams %}
         // What the epilogue touches arrives from memory while the block is summed. It is asked for
@@ -50,13 +50,14 @@ for (int first = top; first < bottom; first += {{ block.rows }}) {
             __builtin_prefetch({{ access.pointer }} + {{ access.offset("batch", "first + r", "(long)block + %d" % column) }}, {{ (access is sameas out.target) | int }}, 3);
 {% endfor %}
 {% endfor %}
-            const long stop = min(k + {{ code.number((problem.channels + block.rows - 1) // block.rows) }}, (long){{ length }});
+            const long stop = min(k + {{ code.number(((problem.channels - 1) // (block.rows * block.terms) + 1) * block.terms) }}, (long){{ length }});
             {{ add_products("stop", source.view.strides[-1], pace, resumed=true) }}
         }
 {% else %}
         {{ add_products(problem.channels, source.view.strides[-1], pace) }}
 {% endif %}
 {% endcall %}
+        {{ finish_sums() }}
 
 {% if unrolled %}
 {% for v in range(line) %}

@@ -1,5 +1,7 @@
 """What the compiler is told about a device."""
 
+import platform
+
 import pyopencl as cl
 
 from clsched.kernel import DeviceInfo
@@ -21,17 +23,20 @@ def describe(device: cl.Device, *, portable: bool) -> DeviceInfo:
         capability = 10 * device.compute_capability_major_nv + device.compute_capability_minor_nv
         if capability >= 80:
             ptx, local_bytes = capability, _NVIDIA_LOCAL_KB.get(capability, 99) << 10
+    clang = cpu and device.platform.name in _CLANG_PLATFORMS
+    width = min(16, max(4, device.native_vector_width_float)) if cpu else 4
     return DeviceInfo(
         name=device.name.strip(),
         kind="cpu" if cpu else "gpu",
         compute_units=device.max_compute_units,
         max_threads=min(device.max_work_group_size, device.max_work_item_sizes[0]),
         local_bytes=local_bytes,
-        vector_width=min(16, max(4, device.native_vector_width_float)) if cpu else 4,
+        vector_width=width,
         cache_bytes=_cache_bytes(device),
         fp64="cl_khr_fp64" in extensions,
         image_texels=device.image_max_buffer_size if device.image_support else 0,
-        prefetch=cpu and device.platform.name in _CLANG_PLATFORMS,
+        prefetch=clang,
+        pairs=clang and width == 8 and platform.machine() in ("x86_64", "AMD64"),
         ptx=ptx,
         concurrent_writes=cpu or bool(ptx),
     )

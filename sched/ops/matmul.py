@@ -145,11 +145,11 @@ class LoopBatchMatMul(Primitive):
         result.put(writes, sum(bias, a @ b))
         return [result]
 
-    def lower(self, site: Site) -> None:
+    def lower(self, site: Site, *, exact: bool = False) -> None:
         a, b = site.inputs
         batch = b.rank - 2
         weights = b.transposed((*range(batch), batch + 1, batch))
-        lower_product(Product(a, weights, site.result, batch, (), site.half), site)
+        lower_product(Product(a, weights, site.result, batch, (), site.half, exact), site)
 
     def axis_maps(self, call: Call) -> Sequence[AxisMap]:
         a, b = call.inputs

@@ -1,4 +1,4 @@
-"""Exact products of 8-bit integers, on the kernels for floats.
+"""Exact products of 8-bit integers, on kernels that take and give floats.
 
 Float32 holds every integer up to 2**24, so a sum of few enough products is exact in any order.
 Longer sums are split, and their parts are added as int32.
@@ -38,7 +38,7 @@ class _WholeProduct(Primitive):
         return self.product.reference(*inputs)
 
     def lower(self, site: Site) -> None:
-        self.product.lower(site)
+        self.product.lower(site, exact=True)
 
     def axis_maps(self, call: Call) -> Sequence[AxisMap]:
         return self.product.axis_maps(call)
@@ -56,6 +56,7 @@ class WholeConv(Conv):
 
 
 def _in_parts(depth: Extent, span: int, part: Callable[[int, Extent], Value]) -> Value:
+    span -= span % 8 if span > 8 else 0  # Parts then start at whole vectors.
     starts = range(0, span * max(int(ceil_div(depth, span)), 1), span)
     parts = (Cast(INT32)(part(start, smaller(span, depth - start))) for start in starts)
     return functools.reduce(Elementwise("add"), parts)

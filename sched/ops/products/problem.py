@@ -37,7 +37,7 @@ class Product:
     half: bool = False
     """Whether operands may be rounded to halves. Sums are in float32 all the same."""
     exact: bool = False
-    """Whether sums of small whole numbers must come out exactly, which rules out Winograd."""
+    """Whether the operands are quantised. Sums must then be exact, which rules out Winograd."""
     last_tap_halved: bool = False
     """Whether only the first half of the channels is real at the last tap of the last axis."""
     block: tuple[int, int] | None = None

@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from typing import ClassVar
 
 import numpy as np
 from attrs import evolve, frozen
 
 from clsched.codegen import Code, worth_prefetching
 from clsched.extent import Extent, Sym, ceil_div, multiple_of, product, same, typical
-from clsched.kernel import DeviceInfo
+from clsched.kernel import DeviceInfo, render
 from clsched.ops.products.bordered import without_padding
 from clsched.ops.products.problem import Product
 from clsched.ops.weights import WeightLayout
+from clsched.ops.window import tap_count
 from clsched.site import Site
-from clsched.tensor import FLOAT32, Kind
+from clsched.tensor import FLOAT32, DType, Kind
 
 _MOST_ROWS = 8
 """Each row takes a general register for its pointer."""
@@ -28,6 +30,8 @@ _LONG_SUM = 64
 """From this length on, a sum hides the prefetches for its epilogue."""
 _SHORT_EPILOGUE = 6
 """Up to this length, an epilogue for each register repays the time to compile it."""
+_PAIRED_USES = 48
+"""A cell that is in so many products repays converting it."""
 _TILE_FLOPS = 1 << 18
 """Less work than this does not pay for handing a tile to a core."""
 _LONGEST_TILE_FLOPS = 1 << 24
@@ -43,6 +47,9 @@ class Vectors:
     width: int
     panels: int = 1
 
+    terms: ClassVar[int] = 1
+    """That a lane takes in one step."""
+
     @property
     def panel(self) -> int:
         return self.vectors * self.width
@@ -55,18 +62,21 @@ class Vectors:
     def layout(self) -> WeightLayout:
         return WeightLayout((("g", None), ("o", None), ("r", None), ("o", self.panel)))
 
-    def lower(self, problem: Product, site: Site) -> None:
-        # With few rows, the time is that of reading the weights.
+    def dtypes(self, problem: Product) -> tuple[DType, DType]:
+        """Of the source, and of the weights. With few rows, the time is that of reading those."""
         constant = problem.weights.storage.kind is Kind.WEIGHT
-        dtype = problem.operand_dtype if constant else FLOAT32
+        return FLOAT32, problem.operand_dtype if constant else FLOAT32
+
+    def lower(self, problem: Product, site: Site) -> None:
+        source_dtype, dtype = self.dtypes(problem)
         weights = problem.pack_weights(site, self.layout, dtype)
         depth, flops = problem.depth, problem.flops
-        problem = _as_runs(problem, site)
+        problem = _as_runs(problem, site, source_dtype)
         # A general kernel serves many layers, so that fewer programs are built.
         code = Code(site.device, general=typical(depth * problem.columns) >= _GENERAL_WORK)
         zeros = None
         if any(axis.padded for axis in problem.window):
-            zeros = code.read(site.table(np.zeros(int(problem.channels), FLOAT32)))
+            zeros = code.read(site.table(np.zeros(int(problem.channels), source_dtype)))
         rows, columns = self._tile(problem, site.device)
         grid = (ceil_div(problem.rows, rows), ceil_div(problem.columns, columns))
         # Neighbouring tiles go to one core. They share whichever operand is the larger.
@@ -77,7 +87,7 @@ class Vectors:
             for step, count in zip(steps, (problem.batches, *grid), strict=True)
         ]
         out, ragged = problem.write_result(code), not multiple_of(problem.columns, self.width)
-        pace = self._pace(problem, columns, by_rows, dtype.itemsize)
+        pace = self._pace(problem, columns, by_rows, self.terms * dtype.itemsize)
         long_sum = not problem.window and typical(depth) >= _LONG_SUM and self.vectors > 1
         streams = [
             access
@@ -97,6 +107,7 @@ class Vectors:
             threads=1,
             flops=flops,
             bands=problem.bands(rows) if same(grid[1], 1) else None,
+            definitions=render("products/pairs.cl", {}) if self.terms == 2 else "",
             block=self,
             pace=prefetches and code.argument(pace),
             by_rows=code.argument(int(by_rows)),
@@ -111,7 +122,7 @@ class Vectors:
             streams=streams,
             whole_blocks=multiple_of(problem.columns, self.columns),
             source=problem.read_source(code),
-            weights=code.read(weights),
+            weights=code.read(weights, (0,), (1,), (2,), range(3, weights.rank)),
             zeros=zeros,
             out=out,
         )
@@ -152,12 +163,26 @@ class Vectors:
         return -(-down // tiles[0]) * self.rows, -(-across // tiles[1]) * self.columns
 
 
+@frozen
+class Pairs(Vectors):
+    """For quantised operands. As 16-bit integers, two terms take one multiplication."""
+
+    terms = 2
+
+    @property
+    def layout(self) -> WeightLayout:
+        return WeightLayout((*super().layout.axes, ("r", 2)))
+
+    def dtypes(self, problem: Product) -> tuple[DType, DType]:
+        return np.dtype(np.int16), np.dtype(np.int16)
+
+
 def _blocks(extent: Extent, size: int) -> int:
     return max(1, -(-typical(extent) // size))
 
 
-def _as_runs(problem: Product, site: Site) -> Product:
-    """The problem with a float32 source, and as many neighbouring taps as possible as channels.
+def _as_runs(problem: Product, site: Site, dtype: DType) -> Product:
+    """The problem with a source of that dtype, and as many taps as possible as channels.
 
     The weights are left as they were. Where padding remains, channels are contiguous and fixed.
     """
@@ -166,9 +191,9 @@ def _as_runs(problem: Product, site: Site) -> Product:
     scattered = not same(source.strides[-1], 1) and not same(channels, 1)
     padded = any(axis.padded for axis in problem.window)
     if (padded and (short or scattered)) or (problem.window and short and scattered):
-        problem = without_padding(problem, site, FLOAT32)
-    elif source.dtype != FLOAT32:
-        problem = evolve(problem, source=site.arranged(source, dtype=FLOAT32))
+        problem = without_padding(problem, site, dtype)
+    elif source.dtype != dtype:
+        problem = evolve(problem, source=site.arranged(source, dtype=dtype))
     if not problem.window or any(axis.padded for axis in problem.window):
         return problem
     source, (*outer, line) = problem.source, problem.window
@@ -179,17 +204,26 @@ def _as_runs(problem: Product, site: Site) -> Product:
     return evolve(problem, source=source, window=(*outer, evolve(line, taps=1)))
 
 
+def _suits_pairs(problem: Product, device: DeviceInfo) -> bool:
+    uses = typical(problem.columns * tap_count(problem.window))
+    offered = problem.exact and device.pairs and uses >= _PAIRED_USES
+    return offered and multiple_of(problem.channels, 2)
+
+
 def variants(problem: Product, device: DeviceInfo) -> list[Vectors]:
     width, rows, columns = device.vector_width, typical(problem.rows), typical(problem.columns)
     while width > 2 and width >= 2 * columns:
         width //= 2
-    registers = device.vector_registers
+    paired = width == 8 and _suits_pairs(problem, device)
+    kind = Pairs if paired else Vectors
+    # Products of pairs pass through registers of their own.
+    registers = device.vector_registers - 3 * paired
 
     def blocks(vectors: int) -> Iterator[Vectors]:
         for height in range(min(_MOST_ROWS, (registers - 1) // vectors - 1), 0, -1):
             # Few rows leave registers for more panels, and need them to hide a sum's latency.
             panels = min(max(1, 8 // (height * vectors)), _blocks(columns, vectors * width))
-            yield Vectors(height, vectors, width, panels)
+            yield kind(height, vectors, width, panels)
 
     def cost(vectors: int) -> float:
         """A panel and the next one should leave half of the cache to the rows."""
@@ -197,6 +231,6 @@ def variants(problem: Product, device: DeviceInfo) -> list[Vectors]:
         return next(blocks(vectors)).cycles(_MANY_ROWS, columns) * (9 + min(max(crowding, 1), 8))
 
     # The panel ignores the number of rows, so that all batch sizes share one layout.
-    counts = range(2 if columns > width else 1, registers // 16 + 3)
+    counts = range(2 if columns > width else 1, device.vector_registers // 16 + 3)
     ranked = sorted(counts, key=cost)
     return [min(blocks(n), key=lambda block: block.cycles(rows, columns)) for n in ranked[:2]]
