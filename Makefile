@@ -1,12 +1,13 @@
 # Each target sets up what it needs in .venv. Options go in ARGS, as in `make test ARGS="-k conv"`.
 
-PYTHON ?= python3
+# The tests need ONNX Runtime and Ray, which have no builds for Python 3.15 yet.
+PYTHON ?= $(or $(shell command -v python$$(cat .python-version)),python3)
 VENV ?= .venv
 MODELS ?= models
 export MODELS
 
 BIN := $(VENV)/bin
-PIP := PYTHONWARNINGS="ignore:Editable installation" $(BIN)/python -m pip install --quiet --disable-pip-version-check
+PIP := PYTHONWARNINGS="ignore:Editable installation" $(BIN)/python -m pip install --quiet --disable-pip-version-check --only-binary scikit-image
 DEVICE_WORKS := $(BIN)/python -c "from clsched.device import open_device; print('Device:', open_device().name)"
 
 .PHONY: help demo test lint oclgrind package soak models check-models check-families peers bench bench-branches bench-overlap bench-serving bench-stalls bench-http device clean
@@ -79,11 +80,10 @@ clean: ## Remove .venv
 	rm -rf $(VENV)
 
 $(BIN)/python:
-	@$(PYTHON) -c "import sys; sys.exit(sys.version_info < (3, 11) and 'clsched needs Python 3.11 or newer')"
+	@$(PYTHON) -c "import sys; sys.exit(sys.version_info < (3, 14) and 'clsched needs Python 3.14 or newer')"
 	$(PYTHON) -m venv $(VENV) || { rm -f $@; exit 1; }
 
 $(VENV)/.base: pyproject.toml | $(BIN)/python
-	$(PIP) "pip>=25.1"
 	$(PIP) --editable .
 	@touch $@
 

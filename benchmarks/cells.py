@@ -70,7 +70,7 @@ class Worker:
         try:
             ready = self._pipe.poll(max(timeout, 0))
             failure, answer = self._pipe.recv() if ready else ("timed out", None)
-        except (EOFError, OSError):
+        except EOFError, OSError:
             self._process.join(5)
             failure, answer = f"its process ended with status {self._process.exitcode}", None
         if failure:

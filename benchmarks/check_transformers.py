@@ -88,7 +88,9 @@ async def _check(
             good = min(shares) >= LEAST_MATCHED[precision] and max(errors) < LIMITS[precision]
             text = f"{max(errors):.1e} on the {min(shares):.0%} of boxes in common"
         else:
-            worst = max(max(map(samples.relative_error, got, want)) for got, want, _ in runs)
+            worst = max(
+                max(map(samples.relative_error, got, want, strict=True)) for got, want, _ in runs
+            )
             good, text = worst < LIMITS[precision], f"{worst:.1e}"
         cells.append(text if good else f"{text} WRONG")
     return cells

@@ -4,8 +4,6 @@ Each model is written as NAME.dynamo.onnx and NAME.script.onnx, beside NAME.0.np
 inputs of two different shapes, which check_transformers.py runs.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path

@@ -21,7 +21,7 @@ class Exchange:
     expected: Sequence[np.ndarray]
 
     @staticmethod
-    def of(model: str, inputs: Arrays, expected: Sequence[np.ndarray]) -> "Exchange":
+    def of(model: str, inputs: Arrays, expected: Sequence[np.ndarray]) -> Exchange:
         from tritonclient import http
 
         tensors = [

@@ -8,7 +8,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-Record = dict[str, Any]
+type Record = dict[str, Any]
 
 _TABLES = {
     "ms": ("Median ms, NumPy in to NumPy out", "{:.3f}"),

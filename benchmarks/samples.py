@@ -16,7 +16,7 @@ from typing import Any
 
 import numpy as np
 
-Arrays = dict[str, np.ndarray]
+type Arrays = dict[str, np.ndarray]
 
 CONVOLUTIONAL = ("resnet50", "googlenet", "mobilenet_v2", "inception_v3", "squeezenet1_1", "unet")
 FAMILIES = (
@@ -86,7 +86,7 @@ def relative_error(got: np.ndarray, want: np.ndarray) -> float:
 
 
 def cores() -> int:
-    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    return os.process_cpu_count() or 1
 
 
 def model_files(models: Sequence[str], folder: Path) -> list[Path]:

@@ -51,7 +51,7 @@ async def main(model: str) -> None:
     print(", ".join(f"{name} {seconds * 1e3:.1f} ms" for name, seconds in longest.items()))
 
 
-def _extent(spec: "clsched.TensorSpec", declared: int | str | None) -> int:
+def _extent(spec: clsched.TensorSpec, declared: int | str | None) -> int:
     return declared if isinstance(declared, int) else 224 if len(spec.shape) == 4 else 128
 
 

@@ -1,7 +1,5 @@
 """Says how a launch's tiles move down images, so that a CPU can run it just ahead of its reader."""
 
-from __future__ import annotations
-
 import math
 
 from attrs import frozen

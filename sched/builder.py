@@ -1,11 +1,9 @@
 """The readable way to write a `Graph`."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from operator import index
 from types import EllipsisType
-from typing import Any, Literal, TypeAlias, overload
+from typing import Any, Literal, overload
 
 import numpy as np
 from attrs import define, frozen
@@ -27,8 +25,8 @@ from clsched.ops.views import Concat, Reshape, Slice, Transpose
 from clsched.ops.window import PerAxis
 from clsched.tensor import FLOAT32, Array, TensorSpec, TensorType
 
-Operand: TypeAlias = "Tensor | ArrayLike"
-Dims: TypeAlias = Sequence[int | str | None]
+type Operand = Tensor | ArrayLike
+type Dims = Sequence[int | str | None]
 
 _EXAMPLE_EXTENT = 3360
 """Stands in for a varying extent when outputs are described. Most strides and splits divide it."""
@@ -155,8 +153,8 @@ class Tensor:
         return self.builder.apply(Traced(function), self, name=self.builder.next_name(kind))
 
 
-_Numbers: TypeAlias = int | Sequence[int]
-_Index: TypeAlias = int | slice | EllipsisType | None
+type _Numbers = int | Sequence[int]
+_Index = int | slice | EllipsisType | None
 
 
 def _spread(arguments: Sequence[_Numbers]) -> tuple[int, ...]:
@@ -398,5 +396,5 @@ def _is_number(operand: Operand) -> bool:
 def _holds(dtype: np.dtype[Any], number: float) -> bool:
     try:
         return bool(dtype.type(number) == number)
-    except (OverflowError, ValueError):
+    except OverflowError, ValueError:
         return False

@@ -4,8 +4,6 @@ A kernel has its own few coordinates. Each stands for a group of a view's axes, 
 row-major order: a convolution's row is (sample, y, x). Vectors run along the last coordinate.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -19,7 +17,7 @@ from clsched.formula import OWN, Result
 from clsched.kernel import DeviceInfo, Launch, render
 from clsched.tensor import FLOAT16, FLOAT32, FLOAT64, DType, Kind, Storage, View, merged_axes
 
-Coordinate = str | int
+type Coordinate = str | int
 _MAP_RUN, _MAP_HEIGHT = 128, 32
 _LOAD_TEXEL = "#define load_texel(image, at) read_imagef(image, (int)((uint)(at) / 4))"
 

@@ -6,22 +6,19 @@ every shape that passes the guards. Code that only wants speed asks `same`, `mul
 `typical`, which leave none.
 """
 
-from __future__ import annotations
-
 import math
 import operator
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, SupportsIndex, TypeAlias, TypeVar, cast
+from typing import Any, SupportsIndex, cast
 
 import attrs
 
-Extent: TypeAlias = "int | Sym"
-Sizes: TypeAlias = Callable[[Extent], int]
+type Extent = int | Sym
+type Sizes = Callable[[Extent], int]
 """Gives an extent's value for one request."""
 
-_Terms: TypeAlias = tuple[tuple[tuple[int, ...], int], ...]  # (atom indices, coefficient), sorted
-_Binary: TypeAlias = Callable[[int, int], int]
-_T = TypeVar("_T")
+type _Terms = tuple[tuple[tuple[int, ...], int], ...]  # (atom indices, coefficient), sorted
+type _Binary = Callable[[int, int], int]
 
 
 def size_class(value: int) -> int:
@@ -278,7 +275,7 @@ def same(a: Extent, b: Extent) -> bool:
 
 
 def same_shape(a: Sequence[Extent], b: Sequence[Extent]) -> bool:
-    return len(a) == len(b) and all(map(same, a, b))
+    return len(a) == len(b) and all(map(same, a, b, strict=True))
 
 
 def multiple_of(extent: Extent, divisor: int) -> bool:
@@ -311,18 +308,18 @@ def product(extents: Iterable[Extent]) -> Extent:
     return cast(Extent, math.prod(extents))
 
 
-def substitute(item: _T, sizes: Sizes) -> _T:
+def substitute[T](item: T, sizes: Sizes) -> T:
     """Replace each `Sym` in tuples and attrs instances. Returns `item` itself if it has none."""
     result: Any = item
     if isinstance(item, Sym):
         result = sizes(item)
     elif isinstance(item, tuple):
         parts = tuple(substitute(part, sizes) for part in item)
-        if any(map(operator.is_not, parts, item)):
+        if any(map(operator.is_not, parts, item, strict=True)):
             result = parts
     elif attrs.has(kind := type(item)):
         old = {field.alias: getattr(item, field.name) for field in attrs.fields(kind)}
         new = {name: substitute(part, sizes) for name, part in old.items()}
         if any(new[name] is not old[name] for name in old):
             result = kind(**new)
-    return cast(_T, result)
+    return cast(T, result)

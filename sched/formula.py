@@ -1,7 +1,5 @@
 """Elementwise arithmetic that rides along in another op's kernel."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator
 
 from attrs import evolve, frozen

@@ -11,7 +11,7 @@ import uuid
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 from attrs import define, evolve, field, frozen
@@ -40,7 +40,7 @@ SMALL = 64
 MAX_MADE_UP = 1 << 22
 """The host computes on no larger constant, unless the model's own data is nearly as large."""
 
-AxisMap: TypeAlias = tuple[int | None, ...]
+type AxisMap = tuple[int | None, ...]
 
 
 @frozen

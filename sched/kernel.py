@@ -1,7 +1,5 @@
 """Launches, the facts about a device that shape them, and the rendering of their source."""
 
-from __future__ import annotations
-
 import functools
 import hashlib
 import math

@@ -1,7 +1,5 @@
 """ONNX's standard back-end interface, `onnx.backend.base.Backend`. Its calls block."""
 
-from __future__ import annotations
-
 import contextlib
 import weakref
 from collections.abc import Mapping, Sequence
@@ -100,9 +98,6 @@ class Backend(base.Backend):
         outputs = [helper.make_empty_tensor_value_info(name) for name in results]
         if outputs_info:
             outputs = [_info(name, *info) for name, info in zip(results, outputs_info, strict=True)]
-        elif node.op_type == "Einsum" and arrays:
-            # Before onnx 1.24, its inference never ends on some bad equations.
-            outputs = [_info(name, arrays[names[0]].dtype, None) for name in results]
         sources = [_info(name, array.dtype, array.shape) for name, array in arrays.items()]
         opset = kwargs.get("opset_version", 1 if node.domain else defs.onnx_opset_version())
         model = helper.make_model(
@@ -114,7 +109,7 @@ class Backend(base.Backend):
         return cls.run_model(model, arrays, device, **kwargs)
 
 
-def _info(name: str, dtype: np.dtype[Any], shape: Sequence[int] | None) -> Any:
+def _info(name: str, dtype: np.dtype[Any], shape: Sequence[int]) -> Any:
     kind = helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
     return helper.make_tensor_value_info(name, kind, shape)
 

@@ -4,20 +4,16 @@ It speaks to asyncio and trio directly: anyio is too slow to import on a loop, a
 would double what a request costs.
 """
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import copy
 import sys
 from collections.abc import Awaitable, Callable, Iterable
 from functools import partial
-from typing import Any, Generic, TypeVar
-
-_T = TypeVar("_T")
+from typing import Any
 
 
-class Outcome(Generic[_T]):
+class Outcome[T]:
     """Set on any thread and awaited by one task.
 
     The setter writes `done` and then reads `alarm`, while the task writes `alarm` and then reads
@@ -25,7 +21,7 @@ class Outcome(Generic[_T]):
     """
 
     __slots__ = ("alarm", "done", "error", "value")
-    value: _T
+    value: T
 
     def __init__(self) -> None:
         self.done = False
@@ -42,11 +38,11 @@ class Outcome(Generic[_T]):
             wake([self])  # Awaiting a future that is done would let a cancellation pass.
         return bell if native else bell.wait()  # type: ignore[no-any-return]
 
-    async def wait(self) -> _T:
+    async def wait(self) -> T:
         await self.arm(current_loop())
         return self.result()
 
-    def result(self) -> _T:
+    def result(self) -> T:
         if self.error is None:
             return self.value
         try:
@@ -54,7 +50,7 @@ class Outcome(Generic[_T]):
         finally:
             self.error = None  # Its traceback leads back here.
 
-    def succeed(self, value: _T) -> None:
+    def succeed(self, value: T) -> None:
         if not self.done:
             self.value, self.done = value, True
 
@@ -110,12 +106,12 @@ def fail_all(outcomes: Iterable[Outcome[Any]], error: Exception) -> None:
     wake(outcomes)
 
 
-async def offload(start: Callable[[Callable[[], None]], object], function: Callable[[], _T]) -> _T:
+async def offload[T](start: Callable[[Callable[[], None]], object], function: Callable[[], T]) -> T:
     """Call a blocking function on the thread that `start` finds for it.
 
     Cancellation abandons the call, or drops it if it has not begun.
     """
-    outcome = Outcome[_T]()
+    outcome = Outcome[T]()
     start(partial(_settle, outcome, function))
     try:
         return await outcome.wait()
@@ -123,7 +119,7 @@ async def offload(start: Callable[[Callable[[], None]], object], function: Calla
         outcome.done = True
 
 
-def _settle(outcome: Outcome[_T], function: Callable[[], _T]) -> None:
+def _settle[T](outcome: Outcome[T], function: Callable[[], T]) -> None:
     if outcome.done:
         return
     try:

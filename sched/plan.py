@@ -1,9 +1,6 @@
 """A plan: the plain data that one request replays."""
 
-from __future__ import annotations
-
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from typing import TypeAlias
 
 from attrs import frozen
 
@@ -49,7 +46,7 @@ class HostCall:
     work: Extent | None = None
 
 
-Action: TypeAlias = Launch | Upload | Download | HostCall
+type Action = Launch | Upload | Download | HostCall
 
 
 @frozen(eq=False)

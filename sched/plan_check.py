@@ -4,14 +4,12 @@ It shares no reasoning with the compiler: order comes from the queues and waits 
 overlap from the bytes that the views really cover.
 """
 
-from __future__ import annotations
-
 import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from functools import reduce
 from operator import or_
-from typing import Literal, TypeAlias
+from typing import Literal
 
 import numpy as np
 from attrs import define, evolve, field, frozen
@@ -21,7 +19,7 @@ from clsched.kernel import DeviceInfo, Launch
 from clsched.plan import HOST, Action, Download, HostCall, Plan, Step, Upload, device_regions
 from clsched.tensor import Array, Kind, Storage, View
 
-Flaw: TypeAlias = Literal[
+type Flaw = Literal[
     "malformed",
     "unflushed",
     "out of bounds",

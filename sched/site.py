@@ -1,9 +1,6 @@
 """What an op sees while it is lowered: its operands' views, and ways to emit steps."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping, Sequence
-from typing import TypeVar
 
 from attrs import define, evolve, field
 
@@ -15,8 +12,6 @@ from clsched.graph import Call, digest
 from clsched.kernel import DeviceInfo, Launch
 from clsched.plan import FAULT_WORDS, Download, HostCall, Step, Upload
 from clsched.tensor import FLOAT16, INT32, Array, DType, Kind, Order, Shape, Storage, View
-
-_Variant = TypeVar("_Variant")
 
 
 @define
@@ -204,7 +199,7 @@ class Site:
         cell = View(self.draft.faults, (FAULT_WORDS,), (1,), index * FAULT_WORDS)
         return cell.piece(self.draft.faults, index)
 
-    def choose(self, problem: Sequence[object], variants: Sequence[_Variant]) -> _Variant:
+    def choose[V](self, problem: Sequence[object], variants: Sequence[V]) -> V:
         """The tuned variant for this problem and size class, or else the first.
 
         Variants are told apart by their repr. The steps emitted from now on count as its time.

@@ -1,10 +1,8 @@
 """Dtypes, shapes and layouts."""
 
-from __future__ import annotations
-
 import enum
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 from attrs import define, evolve, field, frozen
@@ -13,10 +11,10 @@ from numpy.typing import DTypeLike, NDArray
 from clsched.errors import ShapeError
 from clsched.extent import Extent, Sizes, product, same, same_shape, typical
 
-Array: TypeAlias = NDArray[Any]
-DType: TypeAlias = np.dtype[Any]
-Shape: TypeAlias = tuple[Extent, ...]
-Order: TypeAlias = tuple[int, ...]
+type Array = NDArray[Any]
+type DType = np.dtype[Any]
+type Shape = tuple[Extent, ...]
+type Order = tuple[int, ...]
 """A tensor's axes from the outermost in memory to the innermost."""
 
 BOOL, INT32, INT64 = np.dtype(np.bool_), np.dtype(np.int32), np.dtype(np.int64)

@@ -1,13 +1,11 @@
 """Times the candidates of a plan's decisions, and stores the choices by device and driver."""
 
-from __future__ import annotations
-
 import json
 import math
 import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
-from typing import Protocol, TypeAlias, TypeVar
+from typing import Protocol
 
 import numpy as np
 
@@ -21,9 +19,8 @@ from clsched.queues import Binding
 from clsched.queues.timeline import Span
 from clsched.tensor import Array
 
-Choices: TypeAlias = Mapping[str, str]
-Decisions: TypeAlias = Mapping[str, Sequence[str]]
-_K = TypeVar("_K")
+type Choices = Mapping[str, str]
+type Decisions = Mapping[str, Sequence[str]]
 
 _MARGIN = 0.97
 """A candidate must beat the default by more than the noise."""
@@ -180,7 +177,7 @@ async def _race(bench: Bench, known: Choices, rivals: list[dict[str, str]]) -> d
     return rivals[winner] | {key: candidates[0] for key, candidates in left.items()}
 
 
-def _fastest(default: _K, seconds: Mapping[_K, float], margin: float = _MARGIN) -> _K:
+def _fastest[K](default: K, seconds: Mapping[K, float], margin: float = _MARGIN) -> K:
     weighed = {name: time * (margin if name == default else 1) for name, time in seconds.items()}
     return min(weighed, key=weighed.__getitem__, default=default)
 

@@ -110,7 +110,7 @@ class RandomGraph:
             return apply(function, a, apply("tanh", b) if function == "mul" else b)
 
         other = self._other()
-        sizes = map(max, self._values[x].shape, self._values[other].shape)
+        sizes = map(max, self._values[x].shape, self._values[other].shape, strict=False)
         return self._node(combined, x, other if product(sizes) < _LARGEST else x)
 
     def scale(self, x):

@@ -124,7 +124,7 @@ def has_huge_weight(model):
 def verdict(contents, inputs):
     try:
         got = run(contents, inputs)
-    except (ModelError, InputError):
+    except ModelError, InputError:
         return "refused"
     try:
         want = onnxruntime_outputs(model := onnx.ModelProto.FromString(contents), inputs)

@@ -36,7 +36,7 @@ def is_joined(graph, joined_graph, first, second):
     try:
         proof = prove(joined_graph, shapes)
         alone = [evaluated(graph, request) for request in (first, second)]
-    except (Unproven, Undecided, clsched.Error):
+    except Unproven, Undecided, clsched.Error:
         return False
     if not proof.scope.bind([len(first[0]), *Signature.of(joined_graph, shapes)[1][1:]]):
         return False

@@ -65,7 +65,7 @@ async def client(served, count, choices, endings):
         with anyio.move_on_after(seconds) as scope:
             try:
                 got = (await engine.run({"x": x}, priority=choices.choice([0, 0, 0, 1])))["y"]
-            except (clsched.InputError, clsched.ModelError):
+            except clsched.InputError, clsched.ModelError:
                 assert want is None
                 endings["failed"] += 1
             else:

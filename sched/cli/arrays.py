@@ -8,7 +8,7 @@ import zlib
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
-from typing import Any, BinaryIO, TypeAlias
+from typing import Any, BinaryIO
 
 import numpy as np
 from numpy.lib import format as npy
@@ -17,8 +17,8 @@ from numpy.typing import NDArray
 from clsched.cli import text
 from clsched.cli.options import Refusal
 
-Array: TypeAlias = NDArray[Any]
-Arrays: TypeAlias = dict[str, Array]
+type Array = NDArray[Any]
+type Arrays = dict[str, Array]
 
 _DAMAGE = (ValueError, EOFError, RuntimeError, tokenize.TokenError, zipfile.BadZipFile, zlib.error)
 

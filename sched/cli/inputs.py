@@ -12,7 +12,8 @@ from clsched.errors import listed
 
 
 def read_inputs(specs: Sequence[TensorSpec], arguments: Sequence[str]) -> Arrays:
-    names, inputs = [spec.name for spec in specs], Arrays()
+    names = [spec.name for spec in specs]
+    inputs: Arrays = {}
     for argument in arguments:
         name, path = _split(argument, names)
         for key, array in _assigned(read(path, name), name, path, names).items():

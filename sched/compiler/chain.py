@@ -4,8 +4,6 @@ A chain carries out a schedule of several queues by itself: each stage waits for
 on its queue and for its own waits. So the buffers that the schedule could share stay safe.
 """
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 

@@ -6,8 +6,6 @@ out anew. In a chain each core keeps its part of the tensors from stage to stage
 A chain reads its stages from a table, so one kernel serves many chains.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import numpy as np

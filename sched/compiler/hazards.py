@@ -1,10 +1,7 @@
 """Derives which steps must wait for which, from what they read and write."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from typing import TypeAlias
 
 from attrs import define, evolve, field
 
@@ -12,7 +9,7 @@ from clsched.kernel import DeviceInfo
 from clsched.plan import HOST, Download, HostCall, Step, Upload, device_reads, device_writes
 from clsched.tensor import Kind, Storage, View
 
-Clock: TypeAlias = dict[int, int]
+type Clock = dict[int, int]
 """For each queue, the last step that has surely ended when some step starts."""
 
 

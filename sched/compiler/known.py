@@ -1,7 +1,5 @@
 """Run-time tensors whose contents a stage is traced with, such as a Reshape's shape."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import numpy as np

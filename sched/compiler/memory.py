@@ -5,7 +5,7 @@ Sharing adds no wait, so it never serialises branches, and it holds for any size
 
 import bisect
 from collections.abc import Callable, Collection, Iterable, Sequence
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 from attrs import define
 
@@ -32,7 +32,7 @@ class _Life:
     """For each queue, the last step that touches it."""
 
 
-_Turns: TypeAlias = list[_Life]
+type _Turns = list[_Life]
 
 
 class _Packing(NamedTuple):

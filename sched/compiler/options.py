@@ -1,11 +1,11 @@
 """The settings of one compilation."""
 
 from collections.abc import Mapping
-from typing import Literal, TypeAlias
+from typing import Literal
 
 from attrs import field, frozen
 
-Precision: TypeAlias = Literal["fp32", "fp16"]
+type Precision = Literal["fp32", "fp16"]
 
 
 @frozen(eq=False)

@@ -4,8 +4,6 @@ The input becomes several pieces. The leading ops that treat its rows apart run 
 far as their tensors are large enough to keep the device busy, and write into a Concat.
 """
 
-from __future__ import annotations
-
 from collections.abc import Collection, Mapping, Sequence
 
 from attrs import evolve
@@ -95,7 +93,9 @@ def _repeat(call: Call, pieces: dict[Value, list[Value]]) -> bool:
             return False
         # An op whose parameters name the number of rows fails here.
         wanted = [(source.shape[0], *value.shape[1:]) for value in call.outputs]
-        if len(made) != len(wanted) or not all(map(same_shape, (y.shape for y in made), wanted)):
+        if len(made) != len(wanted) or not all(
+            map(same_shape, (y.shape for y in made), wanted, strict=True)
+        ):
             return False
         label_calls(tuple(made), call.label)
         results.append(made)

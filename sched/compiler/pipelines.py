@@ -5,8 +5,6 @@ ahead. An image in between is never whole: the core holds a few of its lines. So
 convolution or a pool fuses with its neighbours, and their kernels stay as they are.
 """
 
-from __future__ import annotations
-
 import itertools
 from collections import Counter
 from collections.abc import Collection, Sequence

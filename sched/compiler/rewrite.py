@@ -2,13 +2,12 @@
 
 from collections import Counter
 from collections.abc import Callable, Mapping
-from typing import TypeAlias
 
 from clsched.compiler.trace import label_calls
 from clsched.errors import blame
 from clsched.graph import Call, Value, ViewOp, calls_behind
 
-Rule: TypeAlias = Callable[[Call, Mapping[Value, int]], Value | None]
+type Rule = Callable[[Call, Mapping[Value, int]], Value | None]
 """Given a call and how often each value is used: an equal of its first output, or None."""
 
 

@@ -5,8 +5,6 @@ depend on it at all, or have one axis along which the rows lie. Extents are comp
 which holds the proof to the shapes for which the answer is the same.
 """
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 
 import attrs

@@ -1,7 +1,5 @@
 """What a plan is compiled for."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from attrs import frozen

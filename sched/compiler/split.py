@@ -5,12 +5,9 @@ many stages as the longest chain of decisions that depend on each other. Nothing
 device: the engine runs the graphs that `Split.run` yields.
 """
 
-from __future__ import annotations
-
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Generator, Hashable, Mapping, Sequence
-from typing import Generic, TypeVar
 
 import numpy as np
 from attrs import define, field, frozen
@@ -23,21 +20,19 @@ from clsched.ops.staged import Held, Runs, Staged, as_array
 from clsched.ops.subgraph import UNTYPED, needed_nodes
 from clsched.tensor import Array, TensorSpec
 
-_T = TypeVar("_T")
-
 _KEPT = 32
 """How many variants of one stage are kept."""
 _IDLE_RUNS = 1000
 
 
-class _Recent(Generic[_T]):
+class _Recent[T]:
     """The most recently used few. Requests use it from several threads."""
 
     def __init__(self) -> None:
-        self._items: OrderedDict[Hashable, _T] = OrderedDict()
+        self._items: OrderedDict[Hashable, T] = OrderedDict()
         self._lock = threading.Lock()
 
-    def get(self, key: Hashable, make: Callable[[], _T]) -> _T:
+    def get(self, key: Hashable, make: Callable[[], T]) -> T:
         with self._lock:
             if key not in self._items:
                 self._items[key] = make()

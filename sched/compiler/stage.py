@@ -1,9 +1,6 @@
 """Finds how much of a graph can run before the host must look at a result."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import TypeAlias
 
 import numpy as np
 from attrs import define, evolve, field, frozen
@@ -16,8 +13,8 @@ from clsched.ops.staged import Collection, Held, Staged
 from clsched.ops.subgraph import needed_nodes
 from clsched.tensor import Array, TensorSpec, TensorType
 
-Dims: TypeAlias = tuple[int | str | None, ...]
-Variant: TypeAlias = tuple[tuple[TensorSpec, ...], tuple[Known, ...]]
+type Dims = tuple[int | str | None, ...]
+type Variant = tuple[tuple[TensorSpec, ...], tuple[Known, ...]]
 
 
 def kind_of(held: Held) -> Hashable:

@@ -32,7 +32,7 @@ _WORTHWHILE = 0.8
 _CHAINED_SHARE = 0.4
 """With fewer small launches than this, queues overlap more than chains save."""
 
-_Placement = list[tuple[int, int]]  # (step, queue) in the order of enqueueing
+type _Placement = list[tuple[int, int]]  # (step, queue) in the order of enqueueing
 
 
 def assign_queues(draft: Draft, queues: int | None) -> tuple[list[Step], bool]:
@@ -53,7 +53,7 @@ def assign_queues(draft: Draft, queues: int | None) -> tuple[list[Step], bool]:
     return steps, choice == "chained"
 
 
-def _choose(draft: Draft, schedule: "_Schedule", placements: dict[str, _Placement]) -> str:
+def _choose(draft: Draft, schedule: _Schedule, placements: dict[str, _Placement]) -> str:
     actions = [step.action for step in draft.steps]
     if any(isinstance(action, HostCall) and action.work is None for action in actions):
         return "spread"  # A user's step may take any time, and must hold up no other branch.

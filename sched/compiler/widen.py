@@ -5,8 +5,6 @@ Such a graph is traced for one row, and each call is made again for many. That i
 safe: with one row the calls are the model's own, and the proof must show the rest.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Sequence
 
 from attrs import evolve, frozen

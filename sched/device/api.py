@@ -56,7 +56,7 @@ def create(function: str, *arguments: object) -> c_void_p:
     return c_void_p(made)
 
 
-def handles(values: Sequence[int | None]) -> "ctypes.Array[c_void_p]":
+def handles(values: Sequence[int | None]) -> ctypes.Array[c_void_p]:
     return (c_void_p * len(values))(*values)
 
 

@@ -30,7 +30,7 @@ def most_builders(device: cl.Device) -> int:
 class Builder:
     """Its methods raise `OSError` or `EOFError` if the process has failed."""
 
-    def __init__(self, process: "subprocess.Popen[bytes]") -> None:
+    def __init__(self, process: subprocess.Popen[bytes]) -> None:
         assert process.stdin and process.stdout
         self._requests, self._answers = process.stdin, process.stdout
 

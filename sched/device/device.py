@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Callable
 from ctypes import byref, c_int, c_size_t
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import numpy as np
 import pyopencl as cl
@@ -16,7 +16,6 @@ from clsched.errors import DeviceError
 from clsched.log import log
 from clsched.tensor import Array
 
-_T = TypeVar("_T")
 _PROBE = "kernel void probe(global int* cell, int value) { *cell = value; }"
 
 
@@ -53,12 +52,12 @@ class Device:
     def __repr__(self) -> str:
         return f"<Device {self.name!r}>"
 
-    def part(self, kind: Callable[["Device"], _T]) -> _T:
+    def part[T](self, kind: Callable[[Device], T]) -> T:
         """This device's one instance of a class from a higher layer, such as its dispatcher."""
         with self._lock:
             if kind not in self._parts:
                 self._parts[kind] = kind(self)
-            return cast(_T, self._parts[kind])
+            return cast(T, self._parts[kind])
 
     def new_queue(self, *, profiled: bool = False) -> cl.CommandQueue:
         properties: Any = cl.command_queue_properties.PROFILING_ENABLE if profiled else 0

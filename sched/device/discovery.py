@@ -12,7 +12,7 @@ import tempfile
 import threading
 from collections.abc import Iterator
 from ctypes import byref, c_uint, c_uint64
-from typing import Literal, TypeAlias
+from typing import Literal
 
 import platformdirs
 import pyopencl as cl
@@ -24,7 +24,7 @@ from clsched.device.facts import is_cpu
 from clsched.errors import DeviceError
 from clsched.log import log
 
-DeviceChoice: TypeAlias = "int | str | cl.Device | Device | None"
+type DeviceChoice = int | str | cl.Device | Device | None
 
 _ADVICE = (
     "Install your GPU's OpenCL driver, or a runtime for the CPU: PoCL "

@@ -12,7 +12,6 @@ from collections.abc import Iterable, Sequence
 from ctypes import byref, c_char_p, c_size_t, c_void_p
 from importlib.resources import files
 from queue import SimpleQueue
-from typing import TypeAlias
 
 import jinja2
 import pyopencl as cl
@@ -48,7 +47,7 @@ class _StoredTemplates(jinja2.BytecodeCache):
         self._cache.write(bucket.key, bucket.bytecode_to_string())
 
 
-_Built: TypeAlias = dict[str, Program | DeviceError]
+type _Built = dict[str, Program | DeviceError]
 
 
 class Programs:

@@ -7,13 +7,10 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from queue import SimpleQueue
-from typing import TypeVar
 
 from clsched.log import log
 
-CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-_T = TypeVar("_T")
-_R = TypeVar("_R")
+CORES = os.process_cpu_count() or 1
 
 
 class Workers:
@@ -46,9 +43,9 @@ class Workers:
         if self._take_core():
             self.start(self._work_off)
 
-    def call(self, function: Callable[[], _R]) -> _R:
+    def call[R](self, function: Callable[[], R]) -> R:
         """On one of these threads, which the process waits for before it ends. Blocks."""
-        future = Future[_R]()
+        future = Future[R]()
 
         def settle() -> None:
             try:
@@ -59,10 +56,10 @@ class Workers:
         self.start(settle)
         return future.result()
 
-    def map(self, function: Callable[[_T], _R], items: Sequence[_T], threads: int) -> list[_R]:
+    def map[T, R](self, function: Callable[[T], R], items: Sequence[T], threads: int) -> list[R]:
         """Apply a function on this thread and up to `threads - 1` others. Blocks."""
         todo = iter(list(enumerate(items)))  # Taking from a list's iterator is atomic.
-        results: dict[int, _R] = {}
+        results: dict[int, R] = {}
         ended: SimpleQueue[Exception | None] = SimpleQueue()
 
         def work() -> None:

@@ -4,8 +4,6 @@ Where it can, a request's own task enqueues it and polls for its end. Otherwise 
 drives the flight, so that it depends on no event loop.
 """
 
-from __future__ import annotations
-
 import math
 import threading
 import time

@@ -4,8 +4,6 @@ Waking a thread, and then the loop again, takes longer than a short plan does. U
 also take longer to hand each other the GIL than a GPU needs for a batch.
 """
 
-from __future__ import annotations
-
 import time
 from functools import partial
 from typing import Any

@@ -1,7 +1,5 @@
 """One or more requests on their way through a plan."""
 
-from __future__ import annotations
-
 import time
 from collections.abc import Iterator, Sequence
 from typing import Any

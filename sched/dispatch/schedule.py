@@ -1,7 +1,5 @@
 """Decides which waiting requests go next."""
 
-from __future__ import annotations
-
 import math
 import threading
 import time

@@ -1,11 +1,8 @@
 """Joins concurrent requests. None waits for a proof or a plan: those come in the background."""
 
-from __future__ import annotations
-
 import threading
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import TypeVar
 
 from clsched.compiler import Signature
 from clsched.compiler.rows import Proof, Unproven, prove
@@ -24,8 +21,6 @@ _DEFAULT_SECONDS = 1.0
 """By default a slow model gets smaller batches, which would gain little and take much memory."""
 _REMEMBERED = 256
 _OTHER_COURSE = "the model takes another course for another size of batch"
-_K = TypeVar("_K")
-_V = TypeVar("_V")
 
 
 class Batcher:
@@ -221,7 +216,7 @@ class Merger:
         return binding
 
 
-def _remember(memo: dict[_K, _V], key: _K, value: _V) -> None:
+def _remember[K, V](memo: dict[K, V], key: K, value: V) -> None:
     if len(memo) >= _REMEMBERED:
         del memo[next(iter(memo))]
     memo[key] = value

@@ -1,7 +1,5 @@
 """Says how a request would run."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from functools import partial
 from typing import Any

@@ -1,7 +1,5 @@
 """An open engine: a loaded model, with a runner on each of its devices."""
 
-from __future__ import annotations
-
 import os
 import threading
 import time
@@ -10,7 +8,7 @@ from collections.abc import Iterable, Mapping
 from contextlib import AbstractAsyncContextManager
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
 from attrs import evolve
 
@@ -37,7 +35,7 @@ from clsched.outcome import offload
 from clsched.queues import Binding
 from clsched.tune import Store
 
-Turns: TypeAlias = AbstractAsyncContextManager[object]
+type Turns = AbstractAsyncContextManager[object]
 _LATENCIES = 4096
 
 

@@ -1,13 +1,11 @@
 """One engine's plans on one device."""
 
-from __future__ import annotations
-
 import importlib
 import threading
 import time
 from collections import OrderedDict
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import pyopencl as cl
 from attrs import evolve
@@ -23,7 +21,7 @@ from clsched.outcome import Outcome, fail_all, wake
 from clsched.queues import Binding, Memory, Script
 from clsched.turns import short_turns
 
-Shapes: TypeAlias = tuple[tuple[int, ...], ...]
+type Shapes = tuple[tuple[int, ...], ...]
 
 MAX_PLANS = 64
 MAX_STAGES = 512

@@ -1,11 +1,9 @@
 """A model on one device."""
 
-from __future__ import annotations
-
 import weakref
 from collections.abc import Awaitable, Callable, Generator, Mapping
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
@@ -23,9 +21,9 @@ from clsched.queues.timeline import Span
 from clsched.tensor import Array
 from clsched.tune import Store
 
-Submit: TypeAlias = Callable[[Case, Binding, Mapping[str, Any]], Awaitable[dict[str, Any]]]
+type Submit = Callable[[Case, Binding, Mapping[str, Any]], Awaitable[dict[str, Any]]]
 """Runs one plan on some inputs."""
-_Stages: TypeAlias = Generator[tuple[Graph, dict[str, Array]], dict[str, Array], dict[str, Array]]
+type _Stages = Generator[tuple[Graph, dict[str, Array]], dict[str, Array], dict[str, Array]]
 
 
 class Runner:

@@ -5,15 +5,15 @@ from __future__ import annotations
 import os
 from collections.abc import Collection, Mapping
 from numbers import Integral
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 if TYPE_CHECKING:
     from clsched.compiler.options import Precision
     from clsched.device import DeviceChoice
     from clsched.graph import Graph
 
-ModelSource: TypeAlias = "str | os.PathLike[str] | bytes | Graph"
-Kept: TypeAlias = Collection[str] | bool
+type ModelSource = str | os.PathLike[str] | bytes | Graph
+type Kept = Collection[str] | bool
 """The outputs that stay on the device: by name, or all or none."""
 
 MAX_QUEUES = 64

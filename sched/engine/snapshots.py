@@ -1,7 +1,5 @@
 """Copies of a stream's items, since a source may write to its arrays again for the next one."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any

@@ -1,7 +1,5 @@
 """Takes a bounded number of items from a stream's source."""
 
-from __future__ import annotations
-
 import contextlib
 import math
 from abc import ABC, abstractmethod
@@ -16,7 +14,7 @@ from collections.abc import (
 )
 from functools import partial
 from queue import SimpleQueue
-from typing import Any, TypeAlias
+from typing import Any
 
 import anyio
 import anyio.abc
@@ -25,9 +23,9 @@ import anyio.to_thread
 from clsched.engine.snapshots import Snapshot, Snapshots
 from clsched.outcome import Outcome, wake
 
-Inputs: TypeAlias = Mapping[str, Any]
-Source: TypeAlias = Iterable[Inputs] | AsyncIterable[Inputs]
-Taken: TypeAlias = Snapshot | Exception | None
+type Inputs = Mapping[str, Any]
+type Source = Iterable[Inputs] | AsyncIterable[Inputs]
+type Taken = Snapshot | Exception | None
 """An item, what is wrong with it, or None at the source's end."""
 _END: Any = object()
 

@@ -1,7 +1,5 @@
 """Keeps several items of a source in flight, and delivers their results in order."""
 
-from __future__ import annotations
-
 import contextlib
 from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable

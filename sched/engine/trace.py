@@ -1,7 +1,5 @@
 """Records what runs on some devices, in the trace format that Perfetto opens."""
 
-from __future__ import annotations
-
 import itertools
 import json
 import os

@@ -1,7 +1,5 @@
 """Compiles and tunes ahead of traffic."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any

@@ -1,7 +1,5 @@
 """ONNX files to graphs. Most models load without importing the onnx package, which is slow."""
 
-from __future__ import annotations
-
 import os
 from pathlib import Path
 

@@ -1,7 +1,5 @@
 """The function bodies with which the onnx package defines some operators by others."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Turns ONNX's messages into graphs, with functions inlined."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any

@@ -1,8 +1,6 @@
 """The parts of onnx.proto that running a model needs, under the same names."""
 # ruff: noqa: RUF009 (`one` and `many` make attrs fields)
 
-from __future__ import annotations
-
 from attrs import define
 
 from clsched.onnx.wire import many, one

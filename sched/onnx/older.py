@@ -1,7 +1,5 @@
 """Operators from before opset 11, restated as they are in it."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

@@ -1,7 +1,5 @@
 """What ONNX says about each operator. tools/write_tables.py takes it from the onnx package."""
 
-from __future__ import annotations
-
 import functools
 import json
 from collections.abc import Mapping

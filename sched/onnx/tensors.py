@@ -1,7 +1,5 @@
 """ONNX's tensors as arrays, however they are stored."""
 
-from __future__ import annotations
-
 import math
 from collections import Counter
 from pathlib import Path

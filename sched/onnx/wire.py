@@ -4,19 +4,15 @@ The protobuf library would hold the GIL for a whole model and copy every weight,
 ONNX's classes for it holds the GIL for up to a second. Here bulk data stays a view of the file.
 """
 
-from __future__ import annotations
-
 import functools
 import struct
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import attrs
 import numpy as np
 
 from clsched.tensor import Array
-
-_Message = TypeVar("_Message")
 
 _MAX_DEPTH = 100  # protobuf's own limit
 _VARINT, _FIXED64, _DELIMITED, _FIXED32 = 0, 1, 2, 5
@@ -91,7 +87,7 @@ def _layout(message: type) -> dict[int, tuple[str, Any, bool]]:
     }
 
 
-def decode(message: type[_Message], data: memoryview) -> _Message:
+def decode[M](message: type[M], data: memoryview) -> M:
     """Fields that the class does not declare are skipped."""
     result = message()
     try:

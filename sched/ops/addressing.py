@@ -1,10 +1,7 @@
 """How the loop ops walk a tensor's elements in row-major order."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
-from typing import TypeAlias
 
 import numpy as np
 from attrs import evolve, field, frozen
@@ -16,7 +13,7 @@ from clsched.ops.indices import wrapped
 from clsched.ops.views import as_tuple
 from clsched.tensor import Array, Shape, TensorType, View
 
-Groups: TypeAlias = tuple[tuple[int, ...], ...]
+type Groups = tuple[tuple[int, ...], ...]
 
 
 @frozen

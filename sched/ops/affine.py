@@ -1,7 +1,5 @@
 """Finds integer tensors that are linear in their positions, so that a gather by them is a view."""
 
-from __future__ import annotations
-
 import itertools
 
 import numpy as np

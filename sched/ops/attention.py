@@ -1,7 +1,5 @@
 """Scaled dot-product attention."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 
@@ -140,7 +138,7 @@ class Attention(Primitive):
             q,
             k,
             v,
-            tuple(map(Mask, masks, fills)),
+            tuple(map(Mask, masks, fills, strict=True)),
             result,
             self._scale(q.shape[-1]),
             causal,

@@ -1,7 +1,5 @@
 """ONNX's operators that order, accumulate, mask or contract along axes."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from clsched.ctype import computed_dtype, is_float

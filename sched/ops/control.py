@@ -4,8 +4,6 @@ The last `captures` inputs of such an op are what its subgraphs read from outsid
 each subgraph's own inputs.
 """
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Sequence
 from typing import Any
@@ -134,7 +132,7 @@ class Scan(Staged):
             first = [*state, *(np.empty(x.shape[1:], x.dtype) for x in leading), *captured]
             kinds = _output_types(self.body, list(map(as_value, first)), len(state))
             axes = (axis for axis, _ in self.output_walks)
-            return [*state, *map(_no_rows, kinds, axes)]
+            return [*state, *map(_no_rows, kinds, axes, strict=False)]
         return [*state, *(_stack(*column) for column in self._columns(rows))]
 
     def _parts(
@@ -187,7 +185,7 @@ def _output_types(body: Graph, inputs: Sequence[Value], first: int) -> list[Tens
     declared = body.outputs[first:]
     try:
         return [value.type for value in inline(body, inputs)[first:]] if declared else []
-    except (Undecided, ShapeError):
+    except Undecided, ShapeError:
         if any(spec.dtype == UNTYPED for spec in declared):
             raise ModelError("it ran no iteration, and its body declares no output types") from None
         shapes = ([n if isinstance(n, int) else 0 for n in spec.shape or ()] for spec in declared)

@@ -1,7 +1,5 @@
 """Convolution, in any number of spatial dimensions."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import ClassVar
 

@@ -1,7 +1,5 @@
 """Transposed convolution, as ordinary convolutions that multiply no inserted zeros."""
 
-from __future__ import annotations
-
 import itertools
 import math
 from collections.abc import Sequence
@@ -193,7 +191,7 @@ def _phases_as_channels(
 
     order = (0, 1, 2 + rank, *_interleaved(range(3 + rank, 3 + 2 * rank), range(2, 2 + rank)))
     result = Transpose(order)(blocks(split, 0))
-    result = Reshape((batch, groups * outputs, *map(mul, places, strides)))(result)
+    result = Reshape((batch, groups * outputs, *map(mul, places, strides, strict=True)))(result)
     for number, axis in enumerate(window, 2):
         result = Take(number, axis.before, axis.outputs)(result)
     return result

@@ -1,13 +1,11 @@
 """ONNX nodes as ops. Each family's converters stand beside it, in `<family>_onnx.py`."""
 
-from __future__ import annotations
-
 import functools
 import importlib
 import pkgutil
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 from attrs import frozen
@@ -16,7 +14,7 @@ from clsched.errors import ModelError
 from clsched.graph import Op, Value
 from clsched.tensor import DType
 
-Converter: TypeAlias = Callable[..., Value | Sequence[Value]]
+type Converter = Callable[..., Value | Sequence[Value]]
 """Takes the `OnnxNode` and its inputs; one that is left out is None, or absent if it is last."""
 
 _NUMPY_TYPES = {1: "f4", 2: "u1", 3: "i1", 4: "u2", 5: "i2", 6: "i4", 7: "i8", 9: "?", 10: "f2"}

@@ -1,7 +1,5 @@
 """Tensors whose contents are positions or extents."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import numpy as np

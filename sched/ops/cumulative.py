@@ -1,7 +1,5 @@
 """Running sums and products."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any, Literal
 

@@ -3,13 +3,11 @@
 The compiler cannot see into them, so it never folds or merges them.
 """
 
-from __future__ import annotations
-
 import inspect
 import re
 from collections.abc import Awaitable, Callable, Generator, Sequence
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 from attrs import field, frozen
@@ -23,7 +21,7 @@ from clsched.plan import HostCall
 from clsched.site import Site
 from clsched.tensor import Array, TensorType, View
 
-Results: TypeAlias = Callable[..., TensorType | Sequence[TensorType]]
+type Results = Callable[..., TensorType | Sequence[TensorType]]
 
 
 def _like_first(*inputs: TensorType) -> TensorType:

@@ -1,7 +1,5 @@
 """Einstein summation, as views, sums and matrix products."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Collection, Sequence
 

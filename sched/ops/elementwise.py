@@ -1,7 +1,5 @@
 """Ops that compute each element from the same element of their broadcast inputs."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import numpy as np

@@ -1,7 +1,5 @@
 """ONNX's elementwise operators, activations and casts."""
 
-from __future__ import annotations
-
 import functools
 import math
 

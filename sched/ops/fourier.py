@@ -3,8 +3,6 @@
 A tensor's last axis holds a real part and, if its extent is 2, an imaginary part.
 """
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable
 

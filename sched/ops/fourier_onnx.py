@@ -1,7 +1,5 @@
 """ONNX's DFT and STFT."""
 
-from __future__ import annotations
-
 from clsched.ctype import computed_dtype
 from clsched.errors import ModelError, ShapeError
 from clsched.graph import Value

@@ -3,8 +3,6 @@
 Their loops have the coordinates c0, c1..., and `positions` are expressions for p0, p1...
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from attrs import evolve

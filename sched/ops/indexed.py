@@ -1,7 +1,5 @@
 """Gathers and scatters with an index tensor for each of several axes."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import numpy as np

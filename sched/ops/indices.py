@@ -4,8 +4,6 @@ An offset buffer counts in steps of the axis that it indexes. Negative indices w
 any other bad index is an `InputError`.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Sequence
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Several embeddings in one launch."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from attrs import frozen

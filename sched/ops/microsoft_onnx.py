@@ -3,8 +3,6 @@
 They have no schema here, so each converter names the attributes that it heeds, with defaults.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from typing import Any
 

@@ -1,7 +1,5 @@
 """The operators that ONNX Runtime's quantiser leaves in a model."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Random numbers. The host draws a key for each request; the device hashes positions with it."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 

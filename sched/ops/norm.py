@@ -1,7 +1,5 @@
 """Normalisation by a row's own statistics."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import numpy as np

@@ -1,7 +1,5 @@
 """ONNX's operators on an image's patches: DeformConv gathers them, Col2Im adds them back."""
 
-from __future__ import annotations
-
 import math
 
 import numpy as np

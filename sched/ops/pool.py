@@ -1,7 +1,5 @@
 """Max and average pooling."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Literal
 

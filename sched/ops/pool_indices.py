@@ -1,7 +1,5 @@
 """Where a max pool finds its maxima."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import numpy as np

@@ -1,7 +1,5 @@
 """ONNX's quantisation operators."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import numpy as np

@@ -1,9 +1,7 @@
 """The recurrence of an RNN, a GRU or an LSTM: one launch for a whole sequence."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Sequence
-from typing import Literal, TypeAlias, TypeVar
+from typing import Literal
 
 import numpy as np
 from attrs import frozen
@@ -21,11 +19,10 @@ from clsched.tensor import Array, TensorType
 BLOCK = 16
 """The units are padded to a multiple of this."""
 
-Cell: TypeAlias = Literal["rnn", "gru", "gru_linear", "lstm"]
+type Cell = Literal["rnn", "gru", "gru_linear", "lstm"]
 """A "gru_linear" applies its reset gate after the product with the hidden state."""
 
 GATES: dict[Cell, int] = {"rnn": 1, "gru": 3, "gru_linear": 3, "lstm": 4}
-_Operand = TypeVar("_Operand")
 
 
 @frozen
@@ -67,9 +64,7 @@ class Recurrence(Primitive):
     def bounds_range(self) -> bool:  # type: ignore[override]
         return all(a.function in ("sigmoid", "tanh") for each in self.activations for a in each)
 
-    def _operands(
-        self, inputs: Sequence[_Operand]
-    ) -> tuple[_Operand, _Operand, list[_Operand], _Operand | None, _Operand | None]:
+    def _operands[T](self, inputs: Sequence[T]) -> tuple[T, T, list[T], T | None, T | None]:
         projected, weights, *rest = inputs
         lengths = rest.pop() if self.ragged else None
         extras = rest.pop() if self.extras else None

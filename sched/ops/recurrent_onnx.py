@@ -1,7 +1,5 @@
 """ONNX's RNN, GRU and LSTM: one product for all steps' inputs, and then the recurrence."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from clsched.ctype import computed_dtype
@@ -119,7 +117,7 @@ def _activations(node: OnnxNode, directions: int) -> tuple[tuple[Activation, ...
         raise ModelError(f"{names} are not {count * directions} known activations")
     lists = [iter(node.get(f"activation_{name}") or ()) for name in ("alpha", "beta")]
     chosen = [
-        Activation(known.function, tuple(map(next, lists, known.parameters)))
+        Activation(known.function, tuple(map(next, lists, known.parameters, strict=False)))
         for known in (_ACTIVATIONS[name.lower()] for name in names)
     ]
     return tuple(tuple(chosen[n * count : (n + 1) * count]) for n in range(directions))

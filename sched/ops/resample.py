@@ -1,10 +1,8 @@
 """What Pad, Resize and the samplers share: outputs that are read from positions in the input."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal
 
 import numpy as np
 from attrs import evolve, frozen
@@ -17,7 +15,7 @@ from clsched.kernel import Launch
 from clsched.site import Site
 from clsched.tensor import Array, Order, View
 
-Edges: TypeAlias = Literal["constant", "exclude", "edge", "reflect", "symmetric", "wrap"]
+type Edges = Literal["constant", "exclude", "edge", "reflect", "symmetric", "wrap"]
 """What lies beyond the input: NumPy's modes of padding, or "exclude" for taps that do not count."""
 
 
@@ -35,7 +33,8 @@ class Filter:
         if self.kind == "linear":
             return np.asarray(np.maximum(1 - distance, 0))
         a, d = self.cubic_a, np.minimum(distance, 2)
-        return np.where(d < 1, ((a + 2) * d - (a + 3)) * d * d + 1, a * (d - 1) * (d - 2) ** 2)
+        near, far = ((a + 2) * d - (a + 3)) * d * d + 1, a * (d - 1) * (d - 2) ** 2
+        return np.asarray(np.where(d < 1, near, far))
 
 
 @frozen

@@ -1,7 +1,5 @@
 """ONNX's operators that pad, resize and sample."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Sequence
 from fractions import Fraction
@@ -23,7 +21,7 @@ from clsched.ops.sample import GridSample, RoiAlign
 from clsched.ops.views import Concat, Reshape, Take
 from clsched.tensor import FLOAT32, FLOAT64, Shape, normal_axis
 
-_Ratio = tuple[Extent, Extent]
+type _Ratio = tuple[Extent, Extent]
 _KINDS: dict[str, Any] = {"bilinear": "linear", "bicubic": "cubic"} | {
     kind: kind for kind in ("nearest", "linear", "cubic")
 }

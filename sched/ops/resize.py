@@ -1,7 +1,5 @@
 """Resizing by nearest, linear or cubic interpolation."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import numpy as np
@@ -138,5 +136,5 @@ class Resize(Resampling):
 
 def _rounded(positions: Array, rounding: str) -> Array:
     if rounding in ("floor", "round_prefer_ceil"):
-        return np.floor(positions + (0 if rounding == "floor" else 0.5))
-    return np.ceil(positions - (0 if rounding == "ceil" else 0.5))
+        return np.asarray(np.floor(positions + (0 if rounding == "floor" else 0.5)))
+    return np.asarray(np.ceil(positions - (0 if rounding == "ceil" else 0.5)))

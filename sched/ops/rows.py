@@ -3,8 +3,6 @@
 A row is the elements that differ only on the reduced axes. The macros are in kernels/rows.cl.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Reading an image at positions that another tensor gives."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from typing import Literal

@@ -3,8 +3,6 @@
 The device computes each at its greatest possible length, with a count. The host only trims it.
 """
 
-from __future__ import annotations
-
 from abc import abstractmethod
 from collections.abc import Sequence
 from typing import Any

@@ -3,8 +3,6 @@
 An optional that has an element is that element.
 """
 
-from __future__ import annotations
-
 from abc import abstractmethod
 from collections.abc import Sequence
 from typing import Any
@@ -162,8 +160,8 @@ class ConcatFromSequence(Staged):
         return [stacked(items, self.axis) if self.new_axis else Concat(self.axis)(*items)]
 
     def finish(self, run: Runner, *inputs: Held) -> Sequence[Held]:
-        join = np.stack if self.new_axis else np.concatenate
-        return [join(self._filled(inputs[0]), self.axis)]
+        items = self._filled(inputs[0])
+        return [np.stack(items, self.axis) if self.new_axis else np.concatenate(items, self.axis)]
 
     def _filled(self, sequence: Any) -> tuple[Any, ...]:
         if not _items(sequence):

@@ -1,7 +1,5 @@
 """Kernels that slide a window over each channel alone: pools and depthwise convolutions."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from attrs import frozen

@@ -1,10 +1,8 @@
 """Ops at which a plan may have to end: control flow, and shapes that depend on data."""
 
-from __future__ import annotations
-
 from abc import abstractmethod
 from collections.abc import Callable, Generator, Sequence
-from typing import Any, ClassVar, TypeAlias, TypeVar
+from typing import Any, ClassVar
 
 import numpy as np
 from attrs import define
@@ -12,14 +10,12 @@ from attrs import define
 from clsched.graph import Graph, Op, Value
 from clsched.tensor import Array, TensorType
 
-_T = TypeVar("_T")
-
-Held: TypeAlias = Any
+type Held = Any
 """What the host holds between plans: an array, a constant `Value`, a tuple of arrays for a
 sequence, or None for an optional that is empty."""
-Runs: TypeAlias = Generator[tuple[Graph, dict[str, Array]], dict[str, Array], _T]
+type Runs[T] = Generator[tuple[Graph, dict[str, Array]], dict[str, Array], T]
 """Yields graphs for the device with their inputs, and is sent their outputs."""
-Runner: TypeAlias = Callable[[Graph, Sequence[Held]], Runs[list[Held]]]
+type Runner = Callable[[Graph, Sequence[Held]], Runs[list[Held]]]
 
 
 class Staged(Op):

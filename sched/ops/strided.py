@@ -1,7 +1,5 @@
 """Views whose strides visit an element twice, or step along two axes at once."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import numpy as np

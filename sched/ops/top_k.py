@@ -1,7 +1,5 @@
 """The largest or smallest elements along an axis."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

@@ -1,7 +1,5 @@
 """The distinct elements or slices of a tensor, found by sorting."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Ops that rearrange elements. Most become strides, and cost no launch."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Sequence
 from typing import Any
 

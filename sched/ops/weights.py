@@ -1,10 +1,8 @@
 """Repacks convolution weights on the device, into the layout that a kernel reads."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
-from typing import Literal, TypeAlias
+from typing import Literal
 
 import numpy as np
 from attrs import field, frozen
@@ -18,7 +16,7 @@ from clsched.ops.views import as_tuple
 from clsched.site import Site
 from clsched.tensor import Array, DType, Shape, TensorType, View
 
-Letter: TypeAlias = Literal["g", "o", "k", "i", "r"]
+type Letter = Literal["g", "o", "k", "i", "r"]
 
 
 @frozen

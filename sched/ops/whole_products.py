@@ -4,8 +4,6 @@ Float32 holds every integer up to 2**24, so a sum of few enough products is exac
 Longer sums are split, and their parts are added as int32.
 """
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable, Sequence
 

@@ -1,11 +1,9 @@
 """How a window slides over spatial axes, for convolutions and pools."""
 
-from __future__ import annotations
-
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal
 
 import numpy as np
 from attrs import frozen
@@ -15,9 +13,9 @@ from clsched.errors import ModelError, ShapeError
 from clsched.extent import Extent, ceil_div, larger, same, smaller
 from clsched.tensor import Array, Shape
 
-Padding: TypeAlias = int | Sequence[int] | Literal["SAME", "SAME_UPPER", "SAME_LOWER", "VALID"]
+type Padding = int | Sequence[int] | Literal["SAME", "SAME_UPPER", "SAME_LOWER", "VALID"]
 """One number for all sides, one for each axis, or all the leading and then all the trailing."""
-PerAxis: TypeAlias = int | Sequence[int]
+type PerAxis = int | Sequence[int]
 
 
 @frozen
@@ -51,7 +49,7 @@ class Axis:
         return not (same(self.before, 0) and same(self.after, 0))
 
 
-Window: TypeAlias = tuple[Axis, ...]
+type Window = tuple[Axis, ...]
 
 
 def frozen_setting(setting: Padding | None) -> Any:

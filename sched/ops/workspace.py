@@ -1,7 +1,5 @@
 """Memory that the work-items of one tile share."""
 
-from __future__ import annotations
-
 from attrs import frozen
 
 from clsched.codegen import Code

@@ -4,7 +4,7 @@ import functools
 import itertools
 import os
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
@@ -14,9 +14,9 @@ from clsched.outcome import checkpoint, current_loop
 from clsched.queues import hands
 from clsched.tensor import Array
 
-Fill: TypeAlias = tuple[Array, Sequence[Array]]
+type Fill = tuple[Array, Sequence[Array]]
 """A target, and the parts to lay end to end in it. All are contiguous."""
-_Row: TypeAlias = tuple[int, int, int, int, int]
+type _Row = tuple[int, int, int, int, int]
 """A copy: which array is its target and where in it, the same for its source, and its bytes."""
 
 _THREADS = min(6, CORES)
@@ -70,7 +70,7 @@ def _shares(
 class Copying:
     """Copies that are under way. One thread at a time may use it, and must `wait` in the end."""
 
-    def __init__(self, copier: "Copier", fills: Sequence[Fill], *, in_chunks: bool) -> None:
+    def __init__(self, copier: Copier, fills: Sequence[Fill], *, in_chunks: bool) -> None:
         sizes = tuple([tuple([part.nbytes for part in parts]) for _, parts in fills])
         self.nbytes = sum(map(sum, sizes))
         if any(sum(each) > target.nbytes for each, (target, _) in zip(sizes, fills, strict=True)):

@@ -16,11 +16,10 @@ from collections.abc import Callable, Collection, Sequence
 from ctypes import c_int, c_size_t, c_void_p
 from functools import partial
 from queue import SimpleQueue
-from typing import TypeAlias
 
 import numpy as np
 
-Copy: TypeAlias = tuple[int, int, int]
+type Copy = tuple[int, int, int]
 """The target's address, the source's, and the number of bytes."""
 
 

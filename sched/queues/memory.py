@@ -1,7 +1,5 @@
 """A device's one memory budget: weights, slots, and outputs that stay on the device."""
 
-from __future__ import annotations
-
 import math
 import threading
 import time
@@ -220,8 +218,8 @@ class Memory:
             return had if had >= needs else max(needs, min(had + had // 4, self._largest))
 
         roomy = Capacity(
-            tuple(map(grown, old.buffers, exact.buffers)),
-            tuple(map(grown, old.staging, exact.staging)),
+            tuple(map(grown, old.buffers, exact.buffers, strict=True)),
+            tuple(map(grown, old.staging, exact.staging, strict=True)),
             exact.nests,
         )
         return roomy if self._used() + roomy.nbytes <= self._device.memory_budget else exact

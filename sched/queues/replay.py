@@ -1,7 +1,5 @@
 """One pass over a plan's steps. It knows no op."""
 
-from __future__ import annotations
-
 import bisect
 import math
 import time

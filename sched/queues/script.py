@@ -1,7 +1,5 @@
 """What replaying a plan needs that is the same for every request."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from functools import partial

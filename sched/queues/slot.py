@@ -1,14 +1,12 @@
 """The memory and the bound kernels of one request in flight."""
 
-from __future__ import annotations
-
 import ctypes
 import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from ctypes import byref, c_int, c_size_t, c_void_p
 from functools import partial
-from typing import TypeAlias, cast
+from typing import cast
 
 import numpy as np
 import pyopencl as cl
@@ -22,7 +20,7 @@ from clsched.queues.loans import LEAST_BYTES, Loans
 from clsched.queues.script import Binding, extent_key
 from clsched.tensor import FLOAT16, Array, Kind, Storage
 
-Command: TypeAlias = Callable[[], int | None]
+type Command = Callable[[], int | None]
 """Returns OpenCL's status."""
 
 _EVENT_BYTES = ctypes.sizeof(c_void_p)
@@ -61,8 +59,8 @@ class Capacity:
         return Capacity(binding.buffer_bytes, staging, binding.script.plan.nests)
 
     def holds(self, binding: Binding) -> bool:
-        return all(map(int.__ge__, self.buffers, binding.buffer_bytes)) and all(
-            map(int.__ge__, self.staging, binding.transfer_bytes)
+        return all(map(int.__ge__, self.buffers, binding.buffer_bytes, strict=True)) and all(
+            map(int.__ge__, self.staging, binding.transfer_bytes, strict=False)
         )
 
 

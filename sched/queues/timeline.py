@@ -1,6 +1,6 @@
 """When each step of a profiled replay ran."""
 
-from typing import Literal, TypeAlias
+from typing import Literal
 
 import pyopencl as cl
 from attrs import frozen
@@ -10,7 +10,7 @@ from clsched.kernel import Launch
 from clsched.plan import DOWNLOAD_QUEUE, HOST, UPLOAD_QUEUE, Action, HostCall, Upload
 from clsched.queues.replay import Replay
 
-StepKind: TypeAlias = Literal["launch", "upload", "download", "host"]
+type StepKind = Literal["launch", "upload", "download", "host"]
 
 
 @frozen

@@ -1,7 +1,5 @@
 """The ASGI app: its routes, and its life from opening to closing."""
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import os
@@ -9,7 +7,7 @@ import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, Literal, Self, TypeVar
+from typing import Any, Literal, Self
 
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
@@ -29,11 +27,10 @@ from clsched.serve.metrics import Metrics, exposition
 from clsched.serve.replies import Refused, Reply, error_reply, json_reply
 from clsched.serve.repository import Model, Version
 
-PathLike = str | os.PathLike[str]
+type PathLike = str | os.PathLike[str]
 Chore = Literal["load", "unload", "report"]
-_Headers = Mapping[bytes, bytes]
-_Handler = Callable[[Scope, _Headers, Receive], Awaitable[Reply]]
-_T = TypeVar("_T")
+type _Headers = Mapping[bytes, bytes]
+type _Handler = Callable[[Scope, _Headers, Receive], Awaitable[Reply]]
 _NOT_READY = 400
 
 
@@ -231,7 +228,7 @@ class Server:
         await self._control("unload", scope)
         return json_reply({})
 
-    async def _message(self, headers: _Headers, receive: Receive, kind: type[_T]) -> _T:
+    async def _message[T](self, headers: _Headers, receive: Receive, kind: type[T]) -> T:
         with Call(self._calls, receive, messages.MAX_CONTROL) as call:
             return messages.parsed(await call.body(headers) or b"{}", kind)
 

@@ -1,7 +1,5 @@
 """Reads requests' bodies within limits, and interrupts those whose clients stall or leave."""
 
-from __future__ import annotations
-
 import asyncio
 import time
 import zlib

@@ -1,7 +1,5 @@
 """Turns a model's requests into arrays, and its outputs into replies."""
 
-from __future__ import annotations
-
 import functools
 import math
 from collections.abc import Mapping, Sequence

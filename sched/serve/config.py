@@ -1,7 +1,5 @@
 """What a Triton config.pbtxt says about which file answers, and with which shapes."""
 
-from __future__ import annotations
-
 import functools
 import math
 import re

@@ -1,7 +1,7 @@
 """The JSON that clients send. Unknown fields are ignored, and null is as good as absent."""
 
 import json
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any
 
 import msgspec
 from msgspec import Meta, Struct
@@ -15,7 +15,6 @@ MAX_CONTAINERS = 1_000_000
 """Arrays and objects, which cost ten times what numbers do."""
 MAX_CONTROL = 1 << 16
 """For the bodies of all requests but inference."""
-_T = TypeVar("_T")
 _Count = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 
 
@@ -72,7 +71,7 @@ class Control(Struct):
     parameters: dict[str, Any] | None = None
 
 
-def parsed(text: bytes | bytearray, kind: type[_T], hint: str = "") -> _T:
+def parsed[T](text: bytes | bytearray, kind: type[T], hint: str = "") -> T:
     """Unlike msgspec's parser, Python's takes a BOM, and the NaN that tritonclient writes."""
     if len(text) > MAX_JSON:
         raise Refused(413, f"the JSON is over {MAX_JSON} bytes: send tensors as binary data")

@@ -9,7 +9,7 @@ from starlette.types import Send
 
 from clsched import DeviceError, EngineClosed, Error, InputError, Overloaded
 
-Header = tuple[bytes, bytes]
+type Header = tuple[bytes, bytes]
 
 GONE = 499
 """nginx's status for a client that left. It shows only in metrics and logs."""

@@ -1,7 +1,5 @@
 """The given models: which are loaded, and replacing them while requests go on."""
 
-from __future__ import annotations
-
 import asyncio
 from collections.abc import Iterable, Mapping
 from pathlib import Path

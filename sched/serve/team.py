@@ -59,7 +59,7 @@ async def _ask(socket: str, chore: Chore, model: str, *, pass_on: bool) -> Any:
             writer.write(pickle.dumps((chore, model, pass_on)))
             writer.write_eof()
             return _unwrapped(pickle.loads(await reader.read()))
-    except (OSError, EOFError):
+    except OSError, EOFError:
         raise Refused(503, "a worker gave no answer: see the server's log") from None
 
 

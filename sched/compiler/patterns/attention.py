@@ -1,7 +1,5 @@
 """Attention, spelled out."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping
 
 from attrs import evolve, frozen

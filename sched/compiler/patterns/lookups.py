@@ -23,7 +23,7 @@ class _Lookup:
     indices: Value
     label: str
 
-    def resembles(self, other: "_Lookup") -> bool:
+    def resembles(self, other: _Lookup) -> bool:
         return self.table.shape[1:] == other.table.shape[1:] and same_shape(
             self.indices.shape, other.indices.shape
         )

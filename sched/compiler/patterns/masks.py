@@ -1,7 +1,5 @@
 """Attention's masks, in the forms that need the fewest launches."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator, Sequence
 

@@ -1,10 +1,8 @@
 """Attention as its kernels see it."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
-from typing import Any, Literal, Protocol, TypeAlias
+from typing import Any, Literal, Protocol
 
 import numpy as np
 from attrs import frozen
@@ -19,7 +17,7 @@ from clsched.tensor import DType, View
 SWALLOWS = -1e30
 """Adding this or less to a score gives that same number."""
 
-Zeroed: TypeAlias = Literal["masked", "nan"] | None
+type Zeroed = Literal["masked", "nan"] | None
 """The rows that give zeros: those whose weights sum to 0, or those and any that sum to NaN."""
 
 

@@ -1,7 +1,5 @@
 """Attention on any GPU: a work-group's queries meet the keys a tile at a time, in local memory."""
 
-from __future__ import annotations
-
 from attrs import frozen
 
 from clsched.extent import ceil_div, size_class, typical

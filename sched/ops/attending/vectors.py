@@ -1,7 +1,5 @@
 """Attention on a CPU: each SIMD lane has a query, so the softmax never crosses lanes."""
 
-from __future__ import annotations
-
 from attrs import frozen
 
 from clsched.extent import ceil_div, typical

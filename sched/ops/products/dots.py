@@ -1,7 +1,5 @@
 """Products on a GPU that are too thin for tiles: a few rows, or many small matrices."""
 
-from __future__ import annotations
-
 from attrs import frozen
 
 from clsched.codegen import lanes

@@ -1,10 +1,7 @@
 """The matrices of Winograd's minimal filtering along one axis, by Toom-Cook interpolation."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Sequence
-from typing import TypeAlias
 
 import numpy as np
 from attrs import frozen
@@ -16,7 +13,7 @@ from clsched.tensor import FLOAT32, Array
 _MAGNITUDES = {4: (1.0,), 6: (0.625, 1.5), 8: (0.5, 1.0, 2.0), 10: (0.4375, 0.875, 1.25, 2.5)}
 """The points are 0, these with both signs, and infinity. They keep the rounding error small."""
 
-Transform: TypeAlias = tuple[Array, ...]
+type Transform = tuple[Array, ...]
 """Sparse matrices that are applied in turn."""
 
 

@@ -1,7 +1,5 @@
 """Convolutions and matrix products as one problem: an implicit GEMM."""
 
-from __future__ import annotations
-
 from typing import Protocol
 
 from attrs import evolve, frozen

@@ -1,7 +1,5 @@
 """Products on NVIDIA's tensor cores: halves as they are, float32 as three tf32 products."""
 
-from __future__ import annotations
-
 import functools
 import itertools
 import math

@@ -1,7 +1,5 @@
 """Products on any GPU, in OpenCL 1.2: tiles of both operands pass through local memory."""
 
-from __future__ import annotations
-
 import math
 
 from attrs import frozen

@@ -1,7 +1,5 @@
 """Products on a CPU: a block of results stays in SIMD registers for the whole sum."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from typing import ClassVar
 

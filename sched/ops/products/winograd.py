@@ -1,7 +1,5 @@
 """Winograd's convolution: transform patches, multiply at each point, and transform back."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from attrs import field, frozen
@@ -36,7 +34,7 @@ class Patches:
     @property
     def filters(self) -> list[MinimalFilter]:
         taps = (axis.taps for axis in self.problem.window)
-        return list(map(minimal_filter, self.outputs, taps))
+        return list(map(minimal_filter, self.outputs, taps, strict=True))
 
     @property
     def points(self) -> int:

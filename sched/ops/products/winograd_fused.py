@@ -1,7 +1,5 @@
 """Winograd's convolution in one launch on a CPU, so that its patches never leave the cache."""
 
-from __future__ import annotations
-
 from attrs import frozen
 
 from clsched.extent import ceil_div
