@@ -5,6 +5,10 @@ PYTHON ?= $(or $(shell command -v python$$(cat .python-version)),python3)
 VENV ?= .venv
 MODELS ?= models
 export MODELS
+ifdef HF_HUB_ETAG_TIMEOUT
+# Mirrors of Hugging Face ask for years here, which overflows in httpcore2 2.19. A day will do.
+export HF_HUB_ETAG_TIMEOUT := $(shell echo $$(($(HF_HUB_ETAG_TIMEOUT) < 86400 ? $(HF_HUB_ETAG_TIMEOUT) : 86400)))
+endif
 
 BIN := $(VENV)/bin
 PIP := PYTHONWARNINGS="ignore:Editable installation" $(BIN)/python -m pip install --quiet --disable-pip-version-check --only-binary scikit-image

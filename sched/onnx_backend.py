@@ -104,8 +104,13 @@ class Backend(base.Backend):
             helper.make_graph([node], node.op_type, sources, outputs),
             opset_imports=[helper.make_opsetid(node.domain, opset)],
         )
-        if not all(output.HasField("type") for output in outputs):
+        if not outputs_info:
             model = shape_inference.infer_shapes(model)
+        if not all(output.type.WhichOneof("value") for output in model.graph.output):
+            raise clsched.ModelError(
+                f"ONNX cannot infer the types of this {node.op_type}'s outputs: check its inputs "
+                "and attributes, or pass outputs_info"
+            )
         return cls.run_model(model, arrays, device, **kwargs)
 
 

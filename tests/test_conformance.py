@@ -3,14 +3,12 @@
 import random
 
 import numpy as np
-import onnx
 import pytest
 from conformance import FAILED, PASSED, UNCOUNTED, WRONG, all_cases, is_plain, judge
 from onnx_cases import parsed
 
 from clsched import DeviceError, InputError, onnx_backend
 from clsched.device import open_device
-from clsched.onnx.schemas import NEWEST_OPSET
 from tools import write_tables
 
 SAMPLE = 100
@@ -59,6 +57,5 @@ def test_the_operators_page_is_current():
     assert write_tables.OPERATORS.read_text("utf-8") == write_tables.operators_page()
 
 
-@pytest.mark.skipif(onnx.defs.onnx_opset_version() < NEWEST_OPSET, reason="an older onnx package")
 def test_the_schemas_are_those_of_the_onnx_package():
     assert write_tables.SCHEMAS.read_text("utf-8") == write_tables.schema_lines()
