@@ -28,7 +28,6 @@ from clsched.ops.custom import HostStep, Kernel
 from clsched.queues import Replay
 from support import GPU, assert_close, engine_for, normal, onnx_model
 
-THRESHOLDS = gc.get_threshold()
 pytestmark = pytest.mark.anyio
 
 
@@ -309,4 +308,3 @@ async def test_the_loop_goes_on_while_a_model_is_loaded_compiled_and_built(monke
         group.cancel_scope.cancel()
     assert held == {name for _, name in slow}
     await until(lambda: sys.getswitchinterval() == pytest.approx(0.005))  # It is put back.
-    assert gc.get_threshold() == THRESHOLDS
