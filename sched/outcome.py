@@ -77,6 +77,12 @@ def backend_of(loop: Any) -> str:
     return "asyncio" if isinstance(loop, asyncio.AbstractEventLoop) else "trio"
 
 
+def defer_interrupts(function: Callable[..., object], backend: str) -> None:
+    """Have Ctrl-C wait until the function yields, as it does under `asyncio.run`."""
+    if backend == "trio":
+        sys.modules["trio"].lowlevel.enable_ki_protection(function)  # It marks the code itself.
+
+
 def call_soon(loop: Any, function: Callable[[], object]) -> None:
     """From any thread. Unlike `anyio.from_thread`, this does not wait for the loop."""
     with contextlib.suppress(RuntimeError):  # The loop has ended, and its tasks with it.

@@ -222,8 +222,10 @@ async def main():
         await engine.warmup(filled(0), tune=False)  # PoCL prints if a build is interrupted.
         await busy(engine, group)
         print("busy", flush=True)
+        await anyio.sleep_forever()  # anyio's own exit from a group does not survive Ctrl-C.
 
-import signal
+import signal, warnings
+warnings.filterwarnings("ignore", "coroutine .* never awaited")  # It may strike before an await.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 try:
     anyio.run(main, backend={backend!r})
@@ -239,6 +241,36 @@ except* KeyboardInterrupt:
         finally:
             process.kill()
     assert process.returncode == 0
+
+
+@pytest.mark.parametrize("backend", ["asyncio", "trio"])
+def test_ctrl_c_amid_the_bookkeeping_leaves_the_device_usable(backend):
+    script = f"""{BUSY}
+import heapq, signal
+
+def interrupted_push(*arguments, push=heapq.heappush):
+    if sys._getframe(1).f_globals["__name__"].startswith("clsched."):
+        heapq.heappush = push
+        signal.raise_signal(signal.SIGINT)
+    push(*arguments)
+
+async def main(interrupted):
+    async with Engine(plus_one(), max_batch=2) as engine, anyio.create_task_group() as group:
+        await engine.warmup(filled(0), tune=False)
+        await busy(engine, group)
+        if interrupted:
+            heapq.heappush = interrupted_push
+            await anyio.sleep_forever()
+        group.cancel_scope.cancel()
+
+signal.signal(signal.SIGINT, signal.default_int_handler)
+try:
+    anyio.run(main, True, backend={backend!r})
+except* KeyboardInterrupt:
+    print("interrupted")
+anyio.run(main, False, backend={backend!r})
+"""
+    assert output_of(script) == "interrupted"
 
 
 def test_a_process_may_end_with_an_open_engine_and_work_in_flight():

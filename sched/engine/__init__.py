@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from clsched.engine.settings import Kept, ModelSource, Settings, require_positive
 from clsched.errors import DeviceError, EngineClosed
-from clsched.outcome import backend_of, current_loop, offload
+from clsched.outcome import backend_of, current_loop, defer_interrupts, offload
 from clsched.turns import short_turns
 
 if TYPE_CHECKING:
@@ -216,6 +216,7 @@ class Engine:
         from clsched.engine.model import Model
 
         anyio.run(anyio.lowlevel.checkpoint, backend=backend)  # It imports that at first use.
+        defer_interrupts(Model.run, backend)  # All engines on a device share its schedule.
         return Model(self._source, self._settings)
 
 
