@@ -8,7 +8,7 @@ The weights, 100 MB, come from huggingface.co on the first run.
 import asyncio
 import json
 import sys
-from importlib.resources import files
+from importlib.metadata import files
 from pathlib import Path
 
 import numpy as np
@@ -19,7 +19,7 @@ from safetensors.numpy import load_file
 import clsched
 
 REPOSITORY = "microsoft/resnet-50"
-CAT = files("skimage") / "data" / "chelsea.png"
+CAT = next(file for file in files("scikit-image") if file.name == "chelsea.png").locate()
 CREDIT = "Chelsea the cat, by Stefan van der Walt (CC0), from scikit-image"
 MEAN, DEVIATION = np.float32([0.485, 0.456, 0.406]), np.float32([0.229, 0.224, 0.225])
 
