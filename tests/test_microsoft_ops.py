@@ -1,5 +1,6 @@
 """ONNX Runtime's own fused operators, against it."""
 
+import ml_dtypes
 import numpy as np
 import pytest
 from onnx import TensorProto
@@ -43,6 +44,49 @@ def test_quantised_products(rng):
         ("MatMulNBits", ["x", *packed, rng.integers(0, 256, 12, np.uint8)], blocks),
     )
     check_cases(cases, inputs)
+
+
+def test_weights_in_blocks(rng):
+    inputs = {"i": np.array([[5, 0], [-1, 2]]), "x": normal(rng, 3, 40)}
+
+    def codes(*shape):
+        return rng.integers(0, 256, shape, np.uint8)
+
+    bnb, blocks = ["x", codes(120), abs(normal(rng, 8))], {"K": 40, "N": 6, "block_size": 32}
+    table, small = [codes(6, 24), "i", normal(rng, 6, 3)], {"block_size": 16}
+    nibbles = [rng.integers(-8, 8, shape).astype(ml_dtypes.int4) for shape in ((6, 40), (6, 3))]
+    cases = fused(
+        ("MatMulBnb4", bnb, blocks | {"quant_type": 0}),
+        ("MatMulBnb4", bnb, blocks | {"quant_type": 1}),
+        ("MatMulNBits", ["x", codes(6, 2, 32), normal(rng, 6, 2) / 99], blocks | {"bits": 8}),
+        ("MatMulNBits", ["x", codes(6, 2, 16), normal(rng, 12) / 8, normal(rng, 12)], blocks),
+        ("GatherBlockQuantized", table, small),
+        ("GatherBlockQuantized", [*table, codes(6, 2)], small),
+        ("GatherBlockQuantized", [codes(6, 48), *table[1:]], small | {"bits": 8}),
+        ("GatherBlockQuantized", [nibbles[0], *table[1:], nibbles[1]], small),
+        ("GatherBlockQuantized", [nibbles[0], *table[1:]], small | {"gather_axis": 1}),
+    )
+    check_cases(cases, inputs)
+
+
+def test_quantised_embeddings(rng):
+    inputs = {name: rng.integers(0, 2, (2, 5), np.int32) for name in ("tokens", "segments")}
+    shapes = [(9, 8), (6, 8), (2, 8), (8,), (8,)]
+    operands = [*inputs, *(rng.integers(0, 256, shape, np.uint8) for shape in shapes), ""]
+    operands += [*abs(normal(rng, 5)) / 99, *rng.integers(0, 256, 5, np.uint8)]
+    model = together(fused(("QEmbedLayerNormalization", operands, {})), inputs, outputs=2)
+    model.graph.output[0].type.tensor_type.elem_type = TensorProto.FLOAT
+    check_onnx(model, inputs)
+
+
+def test_norms_in_an_opset_that_lacks_them(rng):
+    inputs, scale = {"x": normal(rng, 2, 3, 8)}, normal(rng, 8)
+    cases = [
+        ("LayerNormalization", ["x", scale, normal(rng, 8)], {}),
+        ("SimplifiedLayerNormalization", ["x", scale], {}),
+        ("SimplifiedLayerNormalization", ["x", normal(rng, 3, 8)], {"axis": 1, "epsilon": 0.1}),
+    ]
+    check_cases(cases, inputs, opset=12)
 
 
 def test_statically_quantised_operators(rng):

@@ -4,14 +4,23 @@ import re
 
 import numpy as np
 import pytest
-from onnx import TensorProto, helper
+from onnx import TensorProto, ValueInfoProto, helper
 from onnx.helper import make_node
 from onnx_cases import subgraph
 
 from clsched import InputError, ModelError
 from clsched.kernel import DeviceInfo, program_source
 from clsched.onnx import load
-from support import assert_close, check_onnx, launches, normal, onnx_model, plan_for, run
+from support import (
+    assert_close,
+    check_onnx,
+    launches,
+    normal,
+    onnx_model,
+    onnxruntime_outputs,
+    plan_for,
+    run,
+)
 
 X = {"x": np.float32([[1, -2, 3], [-4, 5, -6]])}
 
@@ -154,6 +163,28 @@ def test_weights_listed_as_inputs_and_outputs_that_no_node_makes():
 def test_an_output_of_another_dtype_than_declared_is_refused():
     with pytest.raises(ModelError, match=r"'y' is declared as float32, but .* int64"):
         run(model_of([make_node("Cast", ["x"], ["y"], to=TensorProto.INT64)]), X)
+
+
+def test_outputs_that_are_bare_names():
+    nodes = [make_node("NonZero", ["x"], ["p"]), make_node("Neg", ["x"], ["y"])]
+    for names in (["y"], ["p", "y"]):
+        model = model_of(nodes)
+        model.graph.output.extend(ValueInfoProto(name=name) for name in names)
+        assert load(model.SerializeToString()).outputs[0].dtype == np.float32
+        assert_close(run(model, X), onnxruntime_outputs(model, X))
+    model = model_of([make_node("SequenceConstruct", ["x"], ["y"])])
+    model.graph.output[0].ClearField("type")
+    with pytest.raises(ModelError, match="'y' is no tensor"):
+        run(model, X)
+
+
+def test_a_weight_that_is_listed_twice():
+    model = onnx_model(make_node("Add", ["x", "w"], ["y"]), X, constants={"w": X["x"]})
+    model.graph.initializer.append(model.graph.initializer[0])
+    check_onnx(model, X)
+    model.graph.initializer[1].raw_data = (X["x"] + 1).tobytes()
+    with pytest.raises(ModelError, match="'w' a second time, with other contents"):
+        run(model, X)
 
 
 NAMES = ['"; } kernel void', "*/ #error\n", "{{ 1 / 0 }}{% raw %}", "%s{0}\\", "名前\0"]

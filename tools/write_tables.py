@@ -9,7 +9,7 @@ from typing import Any
 from onnx import defs, helper
 
 from clsched.onnx.importer import is_supported
-from clsched.onnx.older import BASE_OPSET, current_form
+from clsched.onnx.older import ANTICIPATED, BASE_OPSET, current_form
 from clsched.onnx.schemas import NEWEST_OPSET, all_schemas
 from clsched.ops.converter import BUILDERS, CONVERTERS, OnnxNode, import_converters
 
@@ -75,6 +75,8 @@ def operator_tables() -> str:
 
 
 def _first_opset(name: str, since: int) -> int:
+    if name in ANTICIPATED:
+        return 1
     older = (n for n in range(since, BASE_OPSET) if current_form(OnnxNode(name, n, {})))
     return next(older, max(since, BASE_OPSET))
 

@@ -33,7 +33,8 @@ def _scaled(value: float, units: Sequence[str]) -> str:
 
 def tensor(name: str, dtype: object, shape: Iterable[object] | None) -> str:
     extents = ["..."] if shape is None else ["?" if dim is None else str(dim) for dim in shape]
-    return printable(f"{name}: {dtype}[{', '.join(extents)}]")
+    kind = "?" if str(dtype) == "object" else dtype
+    return printable(f"{name}: {kind}[{', '.join(extents)}]")
 
 
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

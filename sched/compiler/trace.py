@@ -30,9 +30,10 @@ def trace(graph: Graph, inputs: Mapping[str, Value]) -> dict[str, Value]:
 
 
 def check_output(spec: TensorSpec, dtype: DType) -> None:
-    if dtype != spec.dtype:
-        found = "no tensor" if dtype == UNTYPED else dtype
-        raise ModelError(f"the output {spec.name!r} is declared as {spec.dtype}, but it is {found}")
+    if dtype == UNTYPED:
+        raise ModelError(f"the output {spec.name!r} is no tensor, and only those can leave a model")
+    if spec.dtype not in (dtype, UNTYPED):
+        raise ModelError(f"the output {spec.name!r} is declared as {spec.dtype}, but it is {dtype}")
 
 
 def _trace_node(node: Node, values: dict[str, Value]) -> None:

@@ -16,9 +16,10 @@ from clsched.onnx.messages import (
     ModelProto,
     NodeProto,
     OperatorSetIdProto,
+    TypeProto,
     ValueInfoProto,
 )
-from clsched.onnx.older import BASE_OPSET, current_form
+from clsched.onnx.older import ANTICIPATED, BASE_OPSET, current_form
 from clsched.onnx.ordering import sorted_nodes
 from clsched.onnx.schemas import Schema, all_schemas, find_schema
 from clsched.onnx.tensors import TensorStore
@@ -55,13 +56,18 @@ def convert_model(model: ModelProto, store: TensorStore) -> Graph:
         raise ModelError(f"nothing in it computes the tensor {missing[0]!r}")
     if not graph.outputs:
         raise ModelError("it has no outputs")
-    for role, specs in (("input", graph.inputs), ("output", graph.outputs)):
+    # People expose a tensor within a model by adding its bare name to the outputs.
+    containers = {"", *(info.name for info in model.graph.output if _is_container(info))}
+    declared = [spec for spec in graph.outputs if spec.name in containers]
+    for role, specs in (("input", graph.inputs), ("output", declared)):
         if untyped := [spec.name for spec in specs if spec.dtype == UNTYPED or not spec.name]:
             raise ModelError(
                 f"its {role} {untyped[0]!r} is not declared as a tensor, "
                 "and only tensors can enter or leave a model"
             )
-    return evolve(graph, outputs=tuple({spec.name: spec for spec in graph.outputs}.values()))
+    outputs = {spec.name: spec for spec in graph.outputs}
+    outputs |= {spec.name: spec for spec in graph.outputs if spec.dtype != UNTYPED}
+    return evolve(graph, outputs=tuple(outputs.values()))
 
 
 def is_supported(name: str) -> bool:
@@ -81,6 +87,11 @@ def _domain(name: str) -> str:
 
 def _opsets(imports: Iterable[OperatorSetIdProto]) -> dict[str, int]:
     return {_domain(entry.domain): entry.version for entry in imports}
+
+
+def _is_container(info: ValueInfoProto) -> bool:
+    kind = info.type or TypeProto()
+    return (kind.sequence_type, kind.map_type, kind.optional_type) != (None, None, None)
 
 
 def _spec(name: str, info: ValueInfoProto) -> TensorSpec:
@@ -136,6 +147,10 @@ def _check_depth(depth: int) -> None:
         )
 
 
+def _contents(value: Value) -> tuple[TensorType, bytes]:
+    return value.type, value.array().tobytes()
+
+
 @define
 class _Body:
     """A graph in the making."""
@@ -144,8 +159,10 @@ class _Body:
     constants: dict[str, Value] = field(factory=dict)
 
     def define(self, name: str, value: Value) -> None:
-        if self.constants.setdefault(name, value) is not value:
-            raise ModelError(f"it defines {name!r} a second time")
+        """Tools that merge models repeat the weights that those share."""
+        first = self.constants.setdefault(name, value)
+        if first is not value and _contents(first) != _contents(value):
+            raise ModelError(f"it defines {name!r} a second time, with other contents")
 
     def finish(
         self, inputs: tuple[TensorSpec, ...], outputs: tuple[TensorSpec, ...], title: str
@@ -170,6 +187,11 @@ class _Importer:
     _constants: dict[AttributeProto, Value] = field(factory=dict)
 
     def refuse_unsupported(self, more: str = "") -> None:
+        if any(name.startswith("com.microsoft.nchwc::") for name in self._unsupported):
+            more += (
+                ". ONNX Runtime fitted this file to one CPU: load the original, "
+                "or one saved with ORT_ENABLE_EXTENDED"
+            )
         if self._unsupported:
             raise ModelError(f"unsupported operators: {', '.join(sorted(self._unsupported))}{more}")
 
@@ -218,7 +240,8 @@ class _Importer:
             elif attribute.ref_attr_name in scope.attributes:
                 attributes[attribute.name] = scope.attributes[attribute.ref_attr_name]
         name = _full_name(proto)
-        op = OnnxNode(name, scope.opsets.get(domain, 0), attributes, len(outputs))
+        opset = max(scope.opsets.get(domain, 0), ANTICIPATED.get(name, 0))
+        op = OnnxNode(name, opset, attributes, len(outputs))
         node = Node(op, tuple(inputs), outputs, label)
         if function := self.functions.get((domain, op_type, proto.overload)):
             self.call(function, node, scope, body)

@@ -54,6 +54,9 @@ class Tensor:
 @define(eq=False)
 class TypeProto:
     tensor_type: Tensor | None = one(1, lambda: Tensor)
+    sequence_type: memoryview | None = one(4, "bytes")
+    map_type: memoryview | None = one(5, "bytes")
+    optional_type: memoryview | None = one(9, "bytes")
 
 
 @define(eq=False)

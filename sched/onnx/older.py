@@ -14,6 +14,8 @@ from clsched.tensor import INT64
 BASE_OPSET = 11
 OLDEST_OPSET = 7
 """Before this one, only operators that did not change up to it are taken."""
+ANTICIPATED = {"LayerNormalization": 17}
+"""ONNX Runtime writes these into models of any opset. They mean what they do from this one on."""
 
 _MOVED: dict[str, tuple[int, dict[str, Any]]] = {
     "Clip": (11, {"min": None, "max": None}),

@@ -23,7 +23,7 @@ from clsched.tensor import BOOL
 _SWAP_HEADS = Transpose((0, 2, 1, 3))
 
 
-def _split_heads(x: Value, heads: int | None) -> Value:
+def split_heads(x: Value, heads: int | None) -> Value:
     """(batch, heads, length, depth), from that or from (batch, length, heads * depth)."""
     if x.rank == 4:
         return x
@@ -32,9 +32,11 @@ def _split_heads(x: Value, heads: int | None) -> Value:
     return _SWAP_HEADS(Reshape((*x.shape[:2], heads, x.shape[2] // heads))(x))
 
 
-def _merge_heads(x: Value, like: Value) -> Value:
+def merge_heads(x: Value, like: Value | None = None) -> Value:
     batch, heads, length, depth = x.shape
-    return x if like.rank == 4 else Reshape((batch, length, heads * depth))(_SWAP_HEADS(x))
+    if like and like.rank == 4:
+        return x
+    return Reshape((batch, length, heads * depth))(_SWAP_HEADS(x))
 
 
 @converts("Attention")
@@ -48,8 +50,8 @@ def _attention(
     past_value: Value | None = None,
     lengths: Value | None = None,
 ) -> Sequence[Value]:
-    q = _split_heads(query, node.get("q_num_heads"))
-    k, v = (_split_heads(x, node.get("kv_num_heads")) for x in (key, value))
+    q = split_heads(query, node.get("q_num_heads"))
+    k, v = (split_heads(x, node.get("kv_num_heads")) for x in (key, value))
     past: Extent = 0
     if past_key is not None and past_value is not None and lengths is None:
         past, k, v = past_key.shape[2], Concat(2)(past_key, k), Concat(2)(past_value, v)
@@ -65,9 +67,9 @@ def _attention(
     if whole:
         op = Attention(scale, causal, zeroed="masked", cap=softcap if softcap > 0 else None)
         result = op(q, k, Cast(q.dtype)(v), *masks)
-        return [_merge_heads(result, query), k, v]
+        return [merge_heads(result, query), k, v]
     result, *stages = _in_stages(q, k, v, masks, scale, softcap)
-    return [_merge_heads(result, query), k, v, stages[node.get("qk_matmul_output_mode", 0)]]
+    return [merge_heads(result, query), k, v, stages[node.get("qk_matmul_output_mode", 0)]]
 
 
 def _padded(mask: Value, keys: Extent, q: Value) -> Value:
@@ -131,7 +133,7 @@ def _in_stages(
 def _rotary_embedding(
     node: OnnxNode, source: Value, cos: Value, sin: Value, positions: Value | None = None
 ) -> Value:
-    x = _split_heads(source, node.get("num_heads"))
+    x = split_heads(source, node.get("num_heads"))
     *outer, depth = x.shape
     half = (node.get("rotary_embedding_dim") or depth) // 2
     axis, pairs = (-1, (half, 2)) if node.get("interleaved") else (-2, (2, half))
@@ -147,4 +149,4 @@ def _rotary_embedding(
     result = Reshape((*outer, 2 * half))(rotated(paired, angles(cos), angles(sin), axis))
     if depth != 2 * half:
         result = Concat(3)(result, Take(3, 2 * half, depth - 2 * half)(x))
-    return _merge_heads(result, source)
+    return merge_heads(result, source)

@@ -3,14 +3,15 @@
 They have no schema here, so each converter names the attributes that it heeds, with defaults.
 """
 
+import inspect
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from attrs import evolve
+from attrs import evolve, frozen
 
-from clsched.errors import ModelError, ShapeError
-from clsched.graph import Value, constant
-from clsched.ops.attention import Attention
+from clsched.errors import ModelError
+from clsched.graph import Value
 from clsched.ops.converter import Converter, OnnxNode, converts
 from clsched.ops.counting import positions
 from clsched.ops.elementwise import Cast, apply
@@ -19,8 +20,8 @@ from clsched.ops.gather import Gather
 from clsched.ops.matmul import MatMul
 from clsched.ops.norm import Normalize
 from clsched.ops.reduce import Reduce
-from clsched.ops.views import Reshape, Take, Transpose
-from clsched.tensor import FLOAT32, INT32, INT64
+from clsched.ops.views import Transpose
+from clsched.tensor import FLOAT32, INT32
 
 _OPSET = 21
 _ACTIVATIONS = {
@@ -33,11 +34,28 @@ _ACTIVATIONS = {
 }
 
 
+@frozen
+class Only:
+    """In place of a default, for an attribute that asks for nothing at these values."""
+
+    values: tuple[object, ...]
+
+
+OFF = Only((0,))
+
+
 def fused(*names: str, **defaults: Any) -> Callable[[Converter], Converter]:
     def register(converter: Converter) -> Converter:
+        code = converter.__code__
+        most = math.inf if code.co_flags & inspect.CO_VARARGS else code.co_argcount - 1
+
         def checked(node: OnnxNode, *inputs: Value | None) -> Value | Sequence[Value]:
-            if unknown := sorted(node.attributes.keys() - defaults.keys()):
-                raise ModelError(f"the attribute {unknown[0]!r} is not supported")
+            for name, item in node.attributes.items():
+                default = defaults.get(name, Only(()))
+                if isinstance(default, Only) and item not in default.values:
+                    raise ModelError(f"the attribute {name!r} is not supported at {item!r}")
+            if len(inputs) > most:
+                raise ModelError(f"its input {len(inputs) - 1} is not supported")
             return converter(evolve(node, attributes=defaults | dict(node.attributes)), *inputs)
 
         converts(*(f"com.microsoft::{name}" for name in names))(checked)
@@ -101,7 +119,9 @@ def _gemm(node: OnnxNode, *inputs: Value) -> Value:
     return _activated(standard("Gemm", node)(*inputs), node["activation"], parameters)
 
 
-@fused("FusedMatMul", alpha=1.0, transA=0, transB=0, transBatchA=0, transBatchB=0)
+@fused(
+    "FusedMatMul", "TransposeMatMul", alpha=1.0, transA=0, transB=0, transBatchA=0, transBatchB=0
+)
 def _matmul(node: OnnxNode, a: Value, b: Value) -> Value:
     def turned(x: Value, side: str) -> Value:
         if x.rank < 2:
@@ -156,50 +176,3 @@ def _embed_norm(
     )
     counted = Cast(INT32)(apply("equal", mask, 1)) if mask else apply("mul", Cast(INT32)(tokens), 0)
     return [_normalized(total, node["epsilon"], scale, shift), Reduce("sum", (1,))(counted), total]
-
-
-@fused(
-    "Attention",
-    num_heads=None,
-    unidirectional=0,
-    qkv_hidden_sizes=None,
-    scale=None,
-    mask_filter_value=-10000.0,
-)
-def _attention(
-    node: OnnxNode,
-    x: Value,
-    weights: Value,
-    bias: Value | None = None,
-    mask: Value | None = None,
-    past: Value | None = None,
-    addend: Value | None = None,
-) -> Value:
-    batch, length, _ = x.shape
-    heads, projected = node["num_heads"], plus(MatMul()(x, weights), bias)
-    widths = node["qkv_hidden_sizes"] or (weights.shape[1] // 3,) * 3
-    swap = Transpose((0, 2, 1, 3))
-    q, k, v = (
-        swap(Reshape((batch, length, heads, n // heads))(Take(2, sum(widths[:i]), n)(projected)))
-        for i, n in enumerate(widths)
-    )
-    if past is not None:
-        raise ModelError("a past state is not supported")
-    masks = [addend] if addend else []
-    if mask is not None:
-        fill = constant(node["mask_filter_value"], x.dtype)
-        masks.append(apply("where", _hidden_keys(mask, x), fill, 0))
-    attention = Attention(node["scale"] or None, 0 if node["unidirectional"] else None)
-    return Reshape((batch, length, widths[2]))(swap(attention(q, k, v, *masks)))
-
-
-def _hidden_keys(mask: Value, x: Value) -> Value:
-    """From each sample's length, or from a zero for each hidden key or pair."""
-    batch, length, _ = x.shape
-    if mask.shape == (batch,):
-        ends = Reshape((batch, 1, 1, 1))(Cast(INT64)(mask))
-        return apply("less_equal", ends, positions(length, 0, 1))
-    if mask.rank not in (2, 3):
-        raise ShapeError(f"a mask of the shape {mask.shape} is not supported")
-    rows = mask.shape[1] if mask.rank == 3 else 1
-    return apply("less_equal", Reshape((mask.shape[0], 1, rows, length))(mask), 0)

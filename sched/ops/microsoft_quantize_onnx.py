@@ -2,18 +2,15 @@
 
 from collections.abc import Sequence
 
-import numpy as np
 from attrs import evolve
 
-from clsched.errors import ModelError
-from clsched.extent import ceil_div
-from clsched.graph import Value, constant
+from clsched.graph import Value
 from clsched.ops.converter import OnnxNode
 from clsched.ops.elementwise import Cast, apply
-from clsched.ops.matmul import MatMul
+from clsched.ops.microsoft_attention_onnx import ATTENTION_SETTINGS, self_attention
 from clsched.ops.microsoft_onnx import fused, plus, short_name, standard
 from clsched.ops.quantize_onnx import centred, integer_product, rounded
-from clsched.ops.views import Concat, Reshape, Take, Transpose
+from clsched.ops.views import Concat, Reshape, Transpose
 from clsched.tensor import FLOAT32, channels_last, inverse
 
 
@@ -39,6 +36,33 @@ def _matmul_integer_to_float(
     sums = Cast(FLOAT32)(integer_product(a, b, a_zero, b_zero))
     scale = apply("mul", *map(Cast(FLOAT32), (a_scale, b_scale)))
     return plus(Cast(a_scale.dtype)(apply("mul", sums, scale)), bias)
+
+
+@fused("QAttention", **ATTENTION_SETTINGS)
+def _attention(
+    node: OnnxNode,
+    x: Value,
+    weights: Value,
+    bias: Value,
+    x_scale: Value,
+    weight_scale: Value,
+    mask: Value | None = None,
+    x_zero: Value | None = None,
+    weight_zero: Value | None = None,
+    past: Value | None = None,
+) -> Sequence[Value]:
+    operands = (x, weights, x_scale, weight_scale, x_zero, weight_zero, bias)
+    product = OnnxNode("com.microsoft::MatMulIntegerToFloat", node.opset, {})
+    return self_attention(node, product(*operands), mask, past, None)
+
+
+@fused("QEmbedLayerNormalization", epsilon=1e-12)
+def _embed_norm(node: OnnxNode, tokens: Value, segments: Value, *inputs: Value) -> Sequence[Value]:
+    """Three tables, a scale and a shift; the mask; the five's scales; their zero points."""
+    quantized = zip(inputs[:5], inputs[6:11], inputs[11:], strict=True)
+    weights = (x and _real(x, scale, zero) for x, scale, zero in quantized)
+    plain = evolve(node, op_type="com.microsoft::EmbedLayerNormalization")
+    return plain.expand(tokens, segments, *weights, inputs[5])[:2]
 
 
 @fused("DynamicQuantizeMatMul")
@@ -120,35 +144,3 @@ def _linear_average(node: OnnxNode, x: Value, *parameters: Value) -> Value:
 
 def _unquantized(node: OnnxNode) -> OnnxNode:
     return standard(short_name(node).removeprefix("QLinear"), node)
-
-
-@fused("MatMulNBits", K=None, N=None, bits=4, block_size=None, accuracy_level=0)
-def _matmul_n_bits(
-    node: OnnxNode,
-    a: Value,
-    packed: Value,
-    scales: Value,
-    zeros: Value | None = None,
-    groups: Value | None = None,
-    bias: Value | None = None,
-) -> Value:
-    """The weights are unpacked once, into floats."""
-    depth, columns, bits, block = node["K"], node["N"], node["bits"], node["block_size"]
-    if groups is not None or bits not in (2, 4, 8):
-        raise ModelError("only 2, 4 or 8 bits, with no g_idx, are supported")
-    blocks = ceil_div(depth, block)
-
-    def unpacked(value: Value, count: int) -> Value:
-        if value.dtype == np.uint8:
-            shifts = constant(np.arange(0, 8, bits), np.uint8)
-            fields = apply("shift_right", Reshape((columns, -1, 1))(value), shifts)
-            value = apply("bitwise_and", fields, 2**bits - 1)
-        rows = Take(1, 0, blocks * count)(Reshape((columns, -1))(value))
-        return Reshape((columns, blocks, count))(rows)
-
-    zero = unpacked(zeros, 1) if zeros else constant(2 ** (bits - 1), FLOAT32)
-    weights = apply(
-        "mul", centred(unpacked(packed, block), zero), Cast(FLOAT32)(unpacked(scales, 1))
-    )
-    matrix = Take(1, 0, depth)(Reshape((columns, blocks * block))(Cast(a.dtype)(weights)))
-    return plus(MatMul()(a, Transpose((1, 0))(matrix)), bias)

@@ -34,10 +34,11 @@ def _layer_norm(
     return [result, mean, apply("div", 1, apply("sqrt", apply("add", variance, epsilon)))]
 
 
-@converts("RMSNormalization")
+@converts("RMSNormalization", "SimplifiedLayerNormalization")
 def _rms_norm(node: OnnxNode, x: Value, scale: Value) -> Value:
-    axes = range(normal_axis(node["axis"], x.rank), x.rank)
-    return _affine(Normalize(axes, node["epsilon"], centre=False)(x), scale, None)
+    """The second name is ONNX Runtime's, and has no schema to give defaults."""
+    axes = range(normal_axis(node.get("axis", -1), x.rank), x.rank)
+    return _affine(Normalize(axes, node.get("epsilon", 1e-5), centre=False)(x), scale, None)
 
 
 @converts("InstanceNormalization")

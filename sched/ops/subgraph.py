@@ -8,7 +8,7 @@ from clsched.errors import ModelError, blame
 from clsched.graph import Graph, Node, Value
 
 UNTYPED = np.dtype(object)
-"""The dtype of a subgraph's input or output that is no tensor, or has no declared type."""
+"""The dtype of an input or output that is no tensor, or has no declared type."""
 
 
 def needed_nodes(nodes: Sequence[Node], outputs: Iterable[str]) -> list[Node]:

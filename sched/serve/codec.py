@@ -162,6 +162,8 @@ class Codec:
 
 
 def _port(spec: TensorSpec, reshapes: Mapping[str, Reshape]) -> Port:
+    if spec.dtype == object:
+        raise ModelError(f"the output {spec.name!r} needs a declared type to be served")
     if spec.dtype.name not in DATATYPES:
         raise ModelError(f"{spec.name!r} is {spec.dtype}, for which the protocol has no datatype")
     declared = (None,) if spec.shape is None else spec.shape
