@@ -32,6 +32,7 @@ def _cases(name: str, folder: Path) -> tuple[list[Path], list[Arrays]]:
     """A name's files, and inputs of two shapes."""
     rng, (path,) = np.random.default_rng(0), samples.model_files([name], folder)
     if name in FAMILIES:
+        samples.onnxruntime_session(path, 1, saved=folder / f"{name}.optimised.onnx")
         return sorted(folder.glob(f"{name}.*.onnx")), samples.exported_inputs(path)
     if name != "dlrm":
         return [path], list(_texts(rng))

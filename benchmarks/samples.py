@@ -124,13 +124,17 @@ def exported_inputs(model: Path) -> list[Arrays]:
     return [_loaded(str(path)) for path in paths if name in FAMILIES and path.exists()]
 
 
-def onnxruntime_session(model: Path, threads: int) -> Any:
+def onnxruntime_session(model: Path, threads: int, saved: Path | None = None) -> Any:
+    """With `saved`, it writes the model there with its own fused operators."""
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
     options.log_severity_level = 3
+    if saved:
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
+        options.optimized_model_filepath = str(saved)
     # Otherwise its 8-bit products saturate on x86 without VNNI, and can be 30% off.
     options.add_session_config_entry("session.x64quantprecision", "1")
     return onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])

@@ -162,6 +162,7 @@ def test_given_positions_and_a_bias(rng, length, cached, lengths):
     check_onnx(decoder(rng, more, do_rotary=1), step(rng, length, cached, lengths) | more)
 
 
+@pytest.mark.oclgrind
 def test_a_length_beyond_the_cache_fails_alone(rng):
     model = decoder(rng, do_rotary=1)
     good, answers = step(rng, 1, 5, [4]), []

@@ -5,10 +5,23 @@ import numpy as np
 import pytest
 from onnx import TensorProto
 from onnx.helper import make_node
-from onnx_cases import check_cases, together
+from onnx_cases import KINDS, check_cases, together
 
 from clsched import ModelError
-from support import check_onnx, normal, onnx_model, run
+from clsched.onnx import load
+from support import (
+    CPU,
+    DEVICES,
+    assert_close,
+    check_onnx,
+    launches,
+    normal,
+    onnx_model,
+    onnxruntime_outputs,
+    plan_for,
+    run,
+    run_each,
+)
 
 
 def fused(*cases):
@@ -67,6 +80,53 @@ def test_weights_in_blocks(rng):
         ("GatherBlockQuantized", [nibbles[0], *table[1:]], small | {"gather_axis": 1}),
     )
     check_cases(cases, inputs)
+
+
+def few_bits_model(rng, bits, zeros, columns=75, dtype=np.float32):
+    """Three blocks of 32, and an epilogue."""
+    constants = {
+        "codes": rng.integers(0, 256, (columns, 3, 4 * bits), np.uint8),
+        "scales": (normal(rng, columns * 3) / 2**bits).astype(dtype),
+    }
+    if zeros:
+        constants["zeros"] = rng.integers(0, 256, (columns, -(-3 * bits // 8)), np.uint8)
+    settings = {"K": 96, "N": columns, "bits": bits, "block_size": 32, "domain": "com.microsoft"}
+    nodes = [
+        make_node("MatMulNBits", ["x", *constants], ["product"], **settings),
+        make_node("Add", ["product", "bias"], ["y"]),
+    ]
+    constants["bias"] = normal(rng, columns, dtype=dtype)
+    inputs = {"x": np.zeros((1, 1, 96), dtype)}
+    return onnx_model(nodes, inputs, constants=constants, varying=(0, 1))
+
+
+@KINDS
+@pytest.mark.parametrize(
+    "bits, zeros",
+    [(2, False), (4, False), pytest.param(4, True, marks=pytest.mark.oclgrind), (8, True)],
+)
+def test_few_bits_for_any_number_of_rows(rng, bits, zeros, facts):
+    model = few_bits_model(rng, bits, zeros)
+    requests = [{"x": normal(rng, *rows, 96)} for rows in ((1, 1), (1, 3), (2, 4), (1, 9))]
+    for inputs, got in zip(requests, run_each(model, requests, facts=facts), strict=True):
+        assert_close(got, onnxruntime_outputs(model, inputs))
+
+
+def test_few_bits_with_halves_and_infinities(rng):
+    inputs = {"x": normal(rng, 1, 2, 96)}
+    inputs["x"][0, 0, 40] = np.inf
+    check_onnx(few_bits_model(rng, 4, False, columns=64), inputs, facts=CPU)
+    model, halves = (
+        few_bits_model(rng, 4, True, dtype="f2"),
+        {"x": normal(rng, 1, 2, 96, dtype="f2")},
+    )
+    check_onnx(model, halves, facts=CPU, tolerance=2e-3)
+
+
+def test_a_cpu_reads_few_bits_without_making_floats(rng):
+    graph = load(few_bits_model(rng, 4, False).SerializeToString())
+    (launch,) = launches(plan_for(graph, {"x": normal(rng, 1, 1, 96)}, DEVICES["cpu"]))
+    assert sum(view.footprint for view in launch.reads) < 75 * 96
 
 
 def test_quantised_embeddings(rng):

@@ -7,6 +7,7 @@ from clsched.extent import Extent, ceil_div
 from clsched.graph import Value, constant
 from clsched.ops.converter import OnnxNode
 from clsched.ops.elementwise import Cast, apply
+from clsched.ops.few_bits import few_bit_matmul
 from clsched.ops.gather import Gather
 from clsched.ops.matmul import MatMul
 from clsched.ops.microsoft_onnx import fused, plus
@@ -61,16 +62,16 @@ def _matmul_n_bits(
     groups: Value | None = None,
     bias: Value | None = None,
 ) -> Value:
-    """The weights are unpacked once, into floats."""
     if groups is not None:
         raise ModelError("g_idx is not supported")
     by_column, depth, bits = Reshape((node["N"], -1)), node["K"], node["bits"]
     zeros = zeros and by_column(zeros)
     if zeros and zeros.dtype == np.uint8:
         zeros = _fields(zeros, bits, ceil_div(depth, node["block_size"]))
-    codes = _fields(by_column(packed), bits, depth)
-    weights = _dequantized(node, codes, by_column(scales), zeros, 1)
-    return plus(MatMul()(a, Transpose((1, 0))(weights)), bias)
+    packed, scales = by_column(packed), by_column(scales)
+    matrix = Transpose((1, 0))(_dequantized(node, _fields(packed, bits, depth), scales, zeros, 1))
+    packing = (packed, *(Cast(FLOAT32)(each) for each in (scales, zeros) if each))
+    return plus(few_bit_matmul(a, matrix, bits, node["block_size"], *packing), bias)
 
 
 @fused("MatMulBnb4", K=None, N=None, block_size=None, quant_type=None, transB=1, training_mode=0)
