@@ -10,7 +10,7 @@ import hashlib
 import uuid
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
@@ -280,7 +280,7 @@ def _fold(call: Call) -> None:
     if len(arrays) < len(keys) or any(value.size > SMALL for value in call.outputs):
         return
     if not any(array.dtype == object for array in arrays):
-        results = _reference(call, arrays)
+        results: Sequence[Array] = evaluate(call.outputs, {})
     elif call.op.moves_extents and all(value.dtype.kind in "ib" for value in call.outputs):
         results = call.op.reference(*(array.astype(object) for array in arrays))
     else:
@@ -290,12 +290,6 @@ def _fold(call: Call) -> None:
         if not any(isinstance(item, Sym) for item in value.data.flat):
             known = constant(value.data, value.dtype)
             value.data, value.key = known.data, known.key
-
-
-def _reference(call: Call, arrays: Sequence[Array]) -> Sequence[Array]:
-    with np.errstate(all="ignore"):  # Infinities and NaNs are results like any other.
-        results = substitute(call.op, int).reference(*arrays)
-        return [np.asarray(r, v.dtype) for r, v in zip(results, call.outputs, strict=True)]
 
 
 def digest(*parts: object) -> bytes:
@@ -330,19 +324,36 @@ def calls_behind(
     return ordered
 
 
+def label_calls(values: Iterable[Value], label: str) -> None:
+    """Credit the calls that are new behind `values` to a node."""
+    for call in calls_behind(values, lambda value: bool(value.call and value.call.label)):
+        call.label = label
+
+
 def evaluate(values: Sequence[Value], inputs: Mapping[Value, Array]) -> list[Array]:
     """Compute values with the ops' references."""
-    arrays = dict(inputs)
+    return evaluator(values, inputs)(inputs)
 
-    def contents(value: Value) -> Array:
-        return arrays[value] if value.data is None else value.data.astype(value.dtype, copy=False)
 
-    calls = calls_behind(values, lambda value: value.data is not None or value in inputs)
+def evaluator(
+    values: Sequence[Value], given: Container[Value]
+) -> Callable[[Mapping[Value, Array]], list[Array]]:
+    """`evaluate`, prepared for many contents of the same inputs."""
+    calls = calls_behind(values, lambda value: value.data is not None or value in given)
     last_readers = {value: call for call in calls for value in call.inputs} | dict.fromkeys(values)
-    for call in calls:
-        results = _reference(call, [contents(value) for value in call.inputs])
-        arrays.update(zip(call.outputs, results, strict=True))
-        for value in call.inputs:
-            if last_readers[value] is call:
-                arrays.pop(value, None)
-    return [contents(value) for value in values]
+    known = {v: v.data.astype(v.dtype, copy=False) for v in last_readers if v.data is not None}
+    steps = [(call, substitute(call.op, int), call.outputs) for call in calls]
+
+    def evaluated(inputs: Mapping[Value, Array]) -> list[Array]:
+        arrays = {**inputs, **known}
+        with np.errstate(all="ignore"):  # Infinities and NaNs are results like any other.
+            for call, op, outputs in steps:
+                results = op.reference(*[arrays[value] for value in call.inputs])
+                for value, result in zip(outputs, results, strict=True):
+                    arrays[value] = np.asarray(result, value.dtype)
+                for value in call.inputs:
+                    if last_readers[value] is call:
+                        arrays.pop(value, None)
+        return [arrays[value] for value in values]
+
+    return evaluated

@@ -10,10 +10,9 @@ from attrs import evolve
 
 from clsched.compiler.fuse import Group, fuse
 from clsched.compiler.hazards import dependencies
-from clsched.compiler.trace import label_calls
 from clsched.errors import Error
 from clsched.extent import same, same_shape, typical
-from clsched.graph import Call, Value, ViewOp
+from clsched.graph import Call, Value, ViewOp, label_calls
 from clsched.kernel import DeviceInfo
 from clsched.ops.views import Concat
 from clsched.plan import Step, Upload

@@ -3,9 +3,8 @@
 from collections import Counter
 from collections.abc import Callable, Mapping
 
-from clsched.compiler.trace import label_calls
 from clsched.errors import blame
-from clsched.graph import Call, Value, ViewOp, calls_behind
+from clsched.graph import Call, Value, ViewOp, calls_behind, label_calls
 
 type Rule = Callable[[Call, Mapping[Value, int]], Value | None]
 """Given a call and how often each value is used: an equal of its first output, or None."""

@@ -3,15 +3,9 @@
 from collections.abc import Mapping
 
 from clsched.errors import ModelError, blame
-from clsched.graph import Graph, Node, Undecided, Value, calls_behind
+from clsched.graph import Graph, Node, Undecided, Value, label_calls
 from clsched.ops.subgraph import UNTYPED
 from clsched.tensor import DType, TensorSpec
-
-
-def label_calls(values: tuple[Value, ...], label: str) -> None:
-    """Credit the calls that are new behind `values` to a node."""
-    for call in calls_behind(values, lambda value: bool(value.call and value.call.label)):
-        call.label = label
 
 
 def trace(graph: Graph, inputs: Mapping[str, Value]) -> dict[str, Value]:

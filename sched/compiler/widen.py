@@ -10,10 +10,20 @@ from collections.abc import Iterable, Sequence
 from attrs import evolve, frozen
 
 from clsched.compiler.rows import Place, Unproven, follow
-from clsched.compiler.trace import label_calls, trace
+from clsched.compiler.trace import trace
 from clsched.errors import blame
 from clsched.extent import Extent, product, same, same_shape
-from clsched.graph import AxisMap, Call, Graph, Node, Op, Primitive, Value, calls_behind
+from clsched.graph import (
+    AxisMap,
+    Call,
+    Graph,
+    Node,
+    Op,
+    Primitive,
+    Value,
+    calls_behind,
+    label_calls,
+)
 from clsched.ops.gather import LoopGather
 from clsched.ops.indexed import GatherAt
 from clsched.ops.matmul import LoopBatchMatMul

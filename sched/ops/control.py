@@ -4,23 +4,23 @@ The last `captures` inputs of such an op are what its subgraphs read from outsid
 each subgraph's own inputs.
 """
 
+import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
-from attrs import frozen
+from attrs import evolve, frozen
 
-from clsched.errors import InputError, ModelError, ShapeError
-from clsched.extent import Extent, Sym
+from clsched.errors import ModelError, ShapeError
+from clsched.extent import Extent
 from clsched.graph import Graph, Undecided, Value, constant
+from clsched.ops.foresight import Foresight
 from clsched.ops.staged import Collection, Held, Runner, Runs, Staged, as_array, as_value
+from clsched.ops.stepping import BURSTS, Stepper, can_unroll, joined
 from clsched.ops.subgraph import UNTYPED, inline
 from clsched.ops.views import picked, stacked
 from clsched.tensor import INT64, Array, TensorType, normal_axis
-
-MAX_UNROLLED = 1024
-"""A loop is unrolled if that gives no more nodes than this, subgraphs' nodes included."""
 
 
 @frozen(eq=False)
@@ -33,6 +33,10 @@ class If(Staged):
 
     def finish(self, run: Runner, *inputs: Held) -> Runs[Sequence[Held]]:
         return (yield from run(self._branch(as_array(inputs[0]).item()), inputs[1:]))
+
+    @property
+    def branches(self) -> Sequence[Graph]:
+        return self.then_branch, self.else_branch
 
     def _branch(self, condition: bool) -> Graph:
         return self.then_branch if condition else self.else_branch
@@ -55,6 +59,8 @@ class Loop(Staged):
     body: Graph
     captures: int = 0
 
+    repeats = True
+
     def expand(self, *inputs: Any) -> Sequence[Value]:
         limit, condition, state, captured = self._parts(inputs)
         if limit is None:
@@ -75,19 +81,40 @@ class Loop(Staged):
     def finish(self, run: Runner, *inputs: Held) -> Runs[Sequence[Held]]:
         limit, condition, state, captured = self._parts(inputs)
         going = np.array(True) if condition is None else as_array(condition)
-        state, rows = list(map(as_array, state)), []
-        for number in itertools.count() if limit is None else range(as_array(limit).item()):
-            if (condition is not None or limit is None) and not going.item():
+        first = [np.array(0, INT64), going, *state, *captured]
+        if len(first) != len(self.body.inputs) or len(state) >= len(self.body.outputs):
+            raise ModelError(f"its body does not suit a state of {len(state)} values")
+        heeds = condition is not None or limit is None
+        later = self._foresight.conditions(first) if heeds else itertools.repeat(True)
+        numbers: Iterable[int] = (
+            itertools.count() if limit is None else range(as_array(limit).item())
+        )
+        if later:
+            certain = itertools.takewhile(bool, itertools.chain([going.item()], later))
+            numbers = (number for number, _ in zip(numbers, certain, strict=False))
+        state, rows = [going, *state], []
+        for block in itertools.batched(numbers, BURSTS[0] if later else 1, strict=False):
+            if heeds and not as_array(state[0]).item():
                 break
-            results = yield from run(self.body, [np.array(number, INT64), going, *state, *captured])
-            going, *results = map(as_array, results)
-            state, row = results[: len(state)], results[len(state) :]
-            rows.append(row)
+            walked = [np.array(block, INT64)]
+            state, more = yield from self._stepper.advance(run, len(block), state, walked, captured)
+            rows += more
         if not rows:
-            first = [np.array(0, INT64), going, *state, *captured]
-            kinds = _output_types(self.body, list(map(as_value, first)), 1 + len(state))
-            return [*state, *(_no_rows(kind, 0) for kind in kinds)]
-        return [*state, *(_stack(column, 0) for column in zip(*rows, strict=True))]
+            kinds = _output_types(self.body, list(map(as_value, first)), len(state))
+            return [*state[1:], *(_no_rows(kind, 0) for kind in kinds)]
+        return [*state[1:], *joined(rows)]
+
+    @functools.cached_property
+    def _stepper(self) -> Stepper:
+        """The condition is a part of the state, and the iterations' numbers are walked."""
+        number, *rest = self.body.inputs
+        states = len(rest) - self.captures
+        inputs = (*rest[:states], evolve(number, shape=()), *rest[states:])
+        return Stepper(evolve(self.body, inputs=inputs), states, 1)
+
+    @functools.cached_property
+    def _foresight(self) -> Foresight:
+        return Foresight.of(self.body, self._stepper.states - 1)
 
     def _parts(self, inputs: Sequence[Any]) -> tuple[Any, Any, Sequence[Any], Sequence[Any]]:
         own = len(inputs) - self.captures
@@ -104,36 +131,33 @@ class Scan(Staged):
     output_walks: tuple[tuple[int, bool], ...]
     captures: int = 0
 
+    repeats = True
+
     def expand(self, *inputs: Value) -> Sequence[Value]:
         state, walked, captured, length = self._parts(inputs)
         _check_unrolling(self.body, length)
-        rows = []
-        for step in range(length):
-            items = (
-                picked(x, axis, length - 1 - step if back else step) for x, axis, back in walked
-            )
-            results = inline(self.body, [*state, *items, *captured])
-            state, row = results[: len(state)], results[len(state) :]
-            rows.append(row)
-        return [*state, *(stacked(*column) for column in self._columns(rows))]
+        steps = (
+            [picked(x, axis, length - 1 - step if back else step) for x, axis, back in walked]
+            for step in range(length)
+        )
+        state, columns = self._stepper.unrolled(state, steps, captured)
+        return [*state, *(stacked(*column) for column in self._turned(columns))]
 
     def finish(self, run: Runner, *inputs: Held) -> Runs[Sequence[Held]]:
         state, walked, captured, length = self._parts(inputs)
-        state, rows = list(map(as_array, state)), []
         leading = [np.moveaxis(as_array(x), n, 0)[:: -1 if back else 1] for x, n, back in walked]
-        for step in range(length):
-            results = yield from run(
-                self.body, [*state, *(x[step, ...] for x in leading), *captured]
-            )
-            results = list(map(as_array, results))
-            state, row = results[: len(state)], results[len(state) :]
-            rows.append(row)
+        state, rows = yield from self._stepper.advance(run, int(length), state, leading, captured)
         if not rows:
             first = [*state, *(np.empty(x.shape[1:], x.dtype) for x in leading), *captured]
             kinds = _output_types(self.body, list(map(as_value, first)), len(state))
             axes = (axis for axis, _ in self.output_walks)
             return [*state, *map(_no_rows, kinds, axes, strict=False)]
-        return [*state, *(_stack(*column) for column in self._columns(rows))]
+        return [*state, *(np.moveaxis(x, 0, axis) for x, axis in self._turned(joined(rows)))]
+
+    @functools.cached_property
+    def _stepper(self) -> Stepper:
+        walked = len(self.input_walks)
+        return Stepper(self.body, len(self.body.inputs) - self.captures - walked, walked)
 
     def _parts(
         self, inputs: Sequence[Any]
@@ -149,35 +173,14 @@ class Scan(Staged):
             raise ShapeError(f"the scanned inputs have the lengths {lengths}")
         return inputs[:states], walked, inputs[own:], lengths[0]
 
-    def _columns(self, rows: Sequence[Sequence[Any]]) -> list[tuple[Sequence[Any], int]]:
-        columns = zip(zip(*rows, strict=True), self.output_walks, strict=True)
-        return [(column[::-1] if back else column, axis) for column, (axis, back) in columns]
+    def _turned(self, columns: Sequence[Any]) -> list[tuple[Any, int]]:
+        walks = zip(columns, self.output_walks, strict=True)
+        return [(column[::-1] if back else column, axis) for column, (axis, back) in walks]
 
 
 def _check_unrolling(body: Graph, count: Extent) -> None:
-    """A count that varies would need a plan for each value. Nested loops would multiply."""
-    nested = any(map(_loops, (node.op for node in body.nodes)))
-    if isinstance(count, Sym) or nested or not 0 < count * (_size(body) + 1) <= MAX_UNROLLED:
+    if not can_unroll(body, count):
         raise Undecided
-
-
-def _branches(op: object) -> tuple[Graph, ...]:
-    return (op.then_branch, op.else_branch) if isinstance(op, If) else ()
-
-
-def _loops(op: object) -> bool:
-    inner = (node.op for graph in _branches(op) for node in graph.nodes)
-    return isinstance(op, Loop | Scan | SequenceMap) or any(map(_loops, inner))
-
-
-def _size(graph: Graph) -> int:
-    return sum(1 + sum(map(_size, _branches(node.op))) for node in graph.nodes)
-
-
-def _stack(rows: Sequence[Array], axis: int) -> Array:
-    if len(shapes := {row.shape for row in rows}) > 1:
-        raise InputError(f"its iterations give the shapes {sorted(shapes)}, which do not stack")
-    return np.stack(rows, axis)
 
 
 def _output_types(body: Graph, inputs: Sequence[Value], first: int) -> list[TensorType]:
@@ -204,6 +207,8 @@ class SequenceMap(Staged):
 
     body: Graph
     captures: int = 0
+
+    repeats = True
 
     def expand(self, *inputs: Value) -> Sequence[Value]:
         calls = self._calls([x.items if isinstance(x, Collection) else x for x in inputs], inputs)

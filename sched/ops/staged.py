@@ -25,6 +25,13 @@ class Staged(Op):
 
     prepares: ClassVar[bool] = False
     """Whether `finish` takes the results of `prepare`, and not the op's inputs."""
+    repeats: ClassVar[bool] = False
+    """Whether it runs a subgraph many times."""
+
+    @property
+    def branches(self) -> Sequence[Graph]:
+        """The subgraphs of which it runs one, once."""
+        return ()
 
     def prepare(self, *inputs: Any) -> Sequence[Value]:
         raise NotImplementedError

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from clsched.errors import ModelError, blame
-from clsched.graph import Graph, Node, Value
+from clsched.graph import Graph, Node, Value, label_calls
 
 UNTYPED = np.dtype(object)
 """The dtype of an input or output that is no tensor, or has no declared type."""
@@ -21,8 +21,8 @@ def needed_nodes(nodes: Sequence[Node], outputs: Iterable[str]) -> list[Node]:
     return kept[::-1]
 
 
-def inline(graph: Graph, inputs: Sequence[Value | None]) -> list[Value]:
-    """Trace a subgraph as a part of the node that holds it."""
+def inline(graph: Graph, inputs: Sequence[Value | None], *, named: bool = False) -> list[Value]:
+    """Trace a subgraph as a part of the node that holds it, unless its own nodes are `named`."""
     if len(inputs) != len(graph.inputs):
         raise ModelError(f"its subgraph takes {len(graph.inputs)} inputs, not {len(inputs)}")
     given = zip(graph.inputs, inputs, strict=True)
@@ -30,5 +30,7 @@ def inline(graph: Graph, inputs: Sequence[Value | None]) -> list[Value]:
     for node in graph.nodes:
         with blame(node.name):
             results = node.op.expand(*(values[name] if name else None for name in node.inputs))
+        if named:
+            label_calls(results, node.name)
         values.update(zip(node.outputs, results, strict=False))
     return [values[spec.name] for spec in graph.outputs]
