@@ -66,6 +66,11 @@ class Script:
             for extent in (launch.tiles, *launch.arguments)
             if not isinstance(extent, Storage)
         )
+        # Layers repeat their sizes, and a decoder binds new extents for each token.
+        self._transfer_bytes = [transfer.storage.nbytes for transfer in self.transfers]
+        self._buffer_bytes = [
+            [*_distinct(storage.nbytes for storage in turns).values()] for turns in plan.buffers
+        ]
         self.retired = False
         """Whether its memory is freed as soon as no request uses it."""
 
@@ -94,12 +99,12 @@ class Script:
                 f"kernels would have to count to {largest:,}, and the limit for one tensor is "
                 f"{MAX_ELEMENTS:,} elements"
             )
-        transfers = tuple(sizes(transfer.storage.nbytes) for transfer in self.transfers)
+        transfers = tuple(map(sizes, self._transfer_bytes))
         return Binding(
             self,
             sizes,
             integers,
-            tuple(max(sizes(storage.nbytes) for storage in turns) for turns in plan.buffers),
+            tuple([max(map(sizes, turns)) for turns in self._buffer_bytes]),
             transfers,
             {name: tuple(map(sizes, view.shape)) for name, view in plan.outputs.items()},
             {index: self._bound_call(index, call, sizes) for index, call in self.calls.items()},
