@@ -43,7 +43,7 @@ def main() -> int:
             for sample in samples.make_samples(options, Path(folder))
         }
         for sample, by_precision in checks.items():
-            rows.append([sample.model.stem, str(sample.batch)])
+            rows.append([sample.name, str(sample.batch)])
             for precision, check in by_precision.items():
                 if check.exception():
                     good, text = False, f"{check.exception()!r:.100}"

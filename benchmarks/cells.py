@@ -39,7 +39,7 @@ class Cell:
             if times
         }
         return {
-            "model": self.sample.model.stem,
+            "model": self.sample.name,
             "batch": self.sample.batch,
             "engine": self.name,
             **medians,

@@ -7,6 +7,7 @@ import os
 import shutil
 import subprocess
 import sys
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from dataclasses import dataclass
@@ -38,6 +39,7 @@ class Sample:
     model: Path
     batch: int
     stem: Path
+    name: str
 
     def inputs(self) -> Arrays:
         return _loaded(f"{self.stem}.inputs.npz")
@@ -155,8 +157,12 @@ def add_arguments(
 
 def make_samples(options: argparse.Namespace, folder: Path) -> list[Sample]:
     extents = {name: int(n) for name, n in (item.split("=") for item in options.extent)}
-    pairs = itertools.product(model_files(options.models, options.folder), options.batch)
-    samples = [Sample(*pair, folder / str(number)) for number, pair in enumerate(pairs)]
+    paths = model_files(options.models, options.folder)
+    stems = Counter(path.stem for path in paths)  # Exporters call most files model.onnx.
+    samples = [
+        Sample(path, batch, folder / str(n), path.stem if stems[path.stem] == 1 else str(path))
+        for n, (path, batch) in enumerate(itertools.product(paths, options.batch))
+    ]
     with ProcessPoolExecutor(cores(), multiprocessing.get_context("spawn")) as pool:
         list(pool.map(_write, samples, [extents] * len(samples)))
     return samples
