@@ -1,9 +1,12 @@
 """ONNX Runtime's own operators for attention, against it."""
 
+import math
+
 import anyio
 import numpy as np
 import pytest
-from onnx.helper import make_node
+from onnx.helper import make_attribute, make_node
+from onnx.numpy_helper import from_array
 
 from clsched import InputError, ModelError
 from support import (
@@ -147,6 +150,23 @@ def test_group_query_attention(rng, settings, facts):
         assert_close(got, onnxruntime_outputs(model, inputs))
 
 
+@pytest.mark.parametrize("capacity", [3, 6])
+def test_a_cache_that_slides(rng, capacity):
+    """Only the rows that the operator's text calls resident are compared."""
+    model = decoder(rng, do_rotary=1, local_window_size=3, sliding_window_cache=1)
+    cases = [(2, [2]), (9, [9]), (4, [11]), (8, [13]), *((1, [n, 15 - n]) for n in (3, 4, 6, 7))]
+    requests = [step(rng, length, capacity, ends, total=max(ends)) for length, ends in cases]
+    for inputs, got in zip(requests, run_each(model, requests), strict=True):
+        want, group = onnxruntime_outputs(model, inputs), capacity - 2
+        for sample, end in enumerate(inputs["last"] + 1):
+            resident = end - group * max(0, math.ceil((end - capacity) / group))
+            for cache in (got["keys"], got["values"], want["keys"], want["values"]):
+                cache[sample, :, resident:] = 0
+        assert_close(got, want)
+    with pytest.raises(InputError, match="must hold its window of 3"):
+        run(model, step(rng, 1, 2, [3]))
+
+
 def test_a_padded_prompt(rng):
     model, inputs = decoder(rng, do_rotary=1), step(rng, 5, 0, [5, 2])
     got, want = run(model, inputs), onnxruntime_outputs(model, inputs)
@@ -193,5 +213,25 @@ def test_what_is_not_heeded_is_refused(rng):
         run(decoder(rng, smooth_softmax=1), inputs)
     more = {"places": np.int64([[5, 6, 7]]), "added": normal(rng, 1, 1, 3, 8)}
     more["sinks"] = normal(rng, 4)
-    with pytest.raises(ModelError, match="input 11 is not supported"):
+    with pytest.raises(ModelError, match="sinks"):
         run(decoder(rng, more), inputs | more)
+    model = decoder(rng)
+    model.graph.node[-1].input.extend([""] * 7 + ["last"])
+    with pytest.raises(ModelError, match="input 16 is not supported"):
+        run(model, inputs)
+
+
+def test_norms_of_queries_and_keys(rng):
+    """ONNX Runtime has them only on GPUs, so it gets operands that NumPy has normalised."""
+    inputs, scales = step(rng, 3, 5, [8]), {"q": normal(rng, 16), "k": normal(rng, 16)}
+    model, heads = decoder(rng, do_rotary=1), inputs["qkv"].reshape(3, 8, 16).copy()
+    for part, scale, epsilon in (
+        (heads[:, :4], scales["q"], 0.5),
+        (heads[:, 4:6], scales["k"], 1e-6),
+    ):
+        part *= scale / np.sqrt((part**2).mean(-1, keepdims=True) + epsilon)
+    want = onnxruntime_outputs(model, inputs | {"qkv": heads.reshape(1, 3, 128)})
+    model.graph.initializer.extend(map(from_array, scales.values(), scales, strict=True))
+    model.graph.node[-1].input.extend([""] * 5 + [*scales])
+    model.graph.node[-1].attribute.append(make_attribute("q_norm_epsilon", 0.5))
+    assert_close(run(model, inputs), want)

@@ -2,11 +2,12 @@
 
 from collections.abc import Sequence
 
+import numpy as np
 from attrs import evolve
 
 from clsched.errors import ModelError, ShapeError
 from clsched.extent import Extent, larger, smaller
-from clsched.graph import Value
+from clsched.graph import Value, constant
 from clsched.ops.attention import Attention
 from clsched.ops.attention_onnx import merge_heads, split_heads
 from clsched.ops.bounds import Within
@@ -17,7 +18,7 @@ from clsched.ops.indexed import GatherAt
 from clsched.ops.microsoft_attention_onnx import parts
 from clsched.ops.microsoft_onnx import OFF, Only, fused, standard
 from clsched.ops.pad import resized_with_zeros
-from clsched.ops.views import Concat, Reshape, Take
+from clsched.ops.views import Concat, Expand, Reshape, Take
 from clsched.tensor import INT64
 
 
@@ -47,13 +48,14 @@ def _rotary_embedding(node: OnnxNode, x: Value, places: Value, *tables: Value) -
 
 @fused(
     "GroupQueryAttention",
-    **dict.fromkeys(("num_heads", "kv_num_heads", "scale", "qk_norm_epsilon")),
-    **dict.fromkeys(("do_rotary", "rotary_interleaved", "softcap"), 0),
-    **dict.fromkeys(("kv_cache_bit_width", "qk_output", "sliding_window_cache"), OFF),
+    **dict.fromkeys(("num_heads", "kv_num_heads", "scale", "q_norm_epsilon", "k_norm_epsilon")),
+    **dict.fromkeys(("do_rotary", "rotary_interleaved", "softcap", "sliding_window_cache"), 0),
+    **dict.fromkeys(("kv_cache_bit_width", "qk_output"), OFF),
     **dict.fromkeys(("k_quant_type", "v_quant_type"), Only(("NONE",))),
     causal=Only((1,)),
     smooth_softmax=Only((-1, 0)),
     local_window_size=-1,
+    qk_norm_epsilon=1e-6,
 )
 def _group_query_attention(
     node: OnnxNode,
@@ -68,45 +70,81 @@ def _group_query_attention(
     sin: Value | None = None,
     places: Value | None = None,
     addend: Value | None = None,
+    sinks: Value | None = None,
+    key_scale: Value | None = None,
+    value_scale: Value | None = None,
+    query_norm: Value | None = None,
+    key_norm: Value | None = None,
 ) -> Sequence[Value]:
     """A sample's part of the cache is padded on the right."""
+    if sinks or key_scale or value_scale:
+        raise ModelError("sinks and quantised caches are not supported")
     q, k, v = _heads(node, query, key, value)
+    q, k = _normalized(node, q, query_norm, "q"), _normalized(node, k, key_norm, "k")
     batch, _, length, _ = q.shape
     (longest,) = total.extents()
     if k.shape[2] != length or longest < length:
         raise ShapeError(f"{length} queries and {k.shape[2]} keys do not suit a total of {longest}")
     cached = past_key.shape[2] if past_key else 0
-    room = larger(longest, cached)
+    slides, window = node["sliding_window_cache"], node["local_window_size"]
+    if slides and (addend or not 0 < window <= cached):
+        raise ShapeError(f"a sliding cache must hold its window of {window}, and takes no bias")
+    room = cached + length if slides else larger(longest, cached)
 
-    starts, own_places = None, positions(length, 1, 2)
-    if longest != length:  # Otherwise it is a first prompt, which ignores the cache.
-        lengths = apply("add", Reshape((batch, 1))(Cast(INT64)(last_places)), 1)
-        checked = Within(length, smaller(room, cached + length), "a sequence's length")(lengths)
-        starts = apply("sub", checked, length)
-        own_places = apply("add", starts, own_places)
+    first = longest == length  # A first prompt ignores the cache, and may itself be padded.
+    most = longest if slides or first else smaller(room, cached + length)
+    ends = apply("add", Reshape((batch, 1, 1, 1))(Cast(INT64)(last_places)), 1)
+    ends = Within(1 if first else length, most, "a sequence's length")(ends)
+    starts = constant(np.zeros((1, 1, 1, 1), INT64)) if first else apply("sub", ends, length)
+    steps = positions(length, 2, 4)
     if node["do_rotary"] == 1:
         if cos is None or sin is None:
             raise ModelError("do_rotary needs cosines and sines")
-        at = places or own_places
-        if places and starts is None:  # The operator then reads only the very first position.
-            at = apply("add", Take(1, 0, 1)(Take(0, 0, 1)(places)), own_places)
+        at = places or Reshape((starts.shape[0], length))(apply("add", starts, steps))
+        if places and first:  # The operator then reads only the very first position.
+            at = apply("add", Take(1, 0, 1)(Take(0, 0, 1)(places)), positions(length, 1, 2))
         q, k = (_turned(node, x, at, cos, sin, "rotary_interleaved") for x in (q, k))
-    if starts is None:
-        present = resized_with_zeros(k, 2, room), resized_with_zeros(v, 2, room)
-    else:
-        k, v = present = _written(past_key, k, starts, room), _written(past_value, v, starts, room)
 
+    if slides:  # From here on, positions count from the oldest row in the cache.
+        gone = _evicted(starts, cached, window)
+        starts, shift = (apply("sub", x, gone) for x in (starts, _evicted(ends, cached, window)))
+    if not first:
+        k, v = _written(past_key, k, starts, room), _written(past_value, v, starts, room)
     keys = k.shape[2]
-    rows = Reshape((own_places.shape[0], 1, length, 1))(own_places)
-    behind = apply("sub", rows, positions(keys, 3, 4))
+    if slides:
+        kept = apply("add", shift, positions(cached, 2, 4))
+        present = [_rows(x, kept) for x in (k, v)]
+    else:
+        present = [resized_with_zeros(x, 2, room) for x in (k, v)]
+
+    behind = apply("sub", apply("add", starts, steps), positions(keys, 3, 4))
     masks = [resized_with_zeros(addend, 3, keys)] if addend else []
-    if starts is not None:
-        masks.append(apply("less_equal", 0, behind))
-    if node["local_window_size"] >= 0:
-        masks.append(apply("less", behind, node["local_window_size"]))
+    masks += [] if first else [apply("less_equal", 0, behind)]
+    masks += [apply("less", behind, window)] if window >= 0 else []
     cap = node["softcap"] if node["softcap"] > 0 else None
     attention = Attention(node["scale"] or None, keys - length, cap=cap)
     return [merge_heads(attention(q, k, v, *masks)), *present]
+
+
+def _normalized(node: OnnxNode, x: Value, scale: Value | None, letter: str) -> Value:
+    settings = {"epsilon": node[f"{letter}_norm_epsilon"] or node["qk_norm_epsilon"]}
+    return standard("RMSNormalization", evolve(node, attributes=settings))(x, scale) if scale else x
+
+
+def _evicted(lengths: Value, capacity: Extent, window: int) -> Value:
+    """The tokens that have left a sliding cache. When it is full, all but the window go at once."""
+    group = capacity - window + 1
+    beyond = apply("max", apply("sub", lengths, window), 0)
+    return apply("mul", apply("div", beyond, group), group)
+
+
+def _rows(x: Value, places: Value) -> Value:
+    """Each sample's rows at its own places, or at the nearest that there are."""
+    batch, heads, length, depth = x.shape
+    if length == 1:
+        return Expand((batch, heads, places.shape[2], depth))(x)
+    nearest = apply("clip", places, 0, length - 1)
+    return GatherAt((0, 1, None, 3), (batch, heads, places.shape[2], depth))(x, nearest)
 
 
 def _heads(node: OnnxNode, query: Value, key: Value | None, value: Value | None) -> list[Value]:
@@ -121,16 +159,10 @@ def _heads(node: OnnxNode, query: Value, key: Value | None, value: Value | None)
 
 def _written(cache: Value | None, new: Value, starts: Value, room: Extent) -> Value:
     """`room` rows for each sample: the cache's before its start, the new ones, and then zeros."""
-    batch, heads, length, depth = new.shape
 
     def rows(first: Extent, count: Extent, earlier: Value | int) -> Value:
-        places = apply("add", positions(count, 2, 4), first)
-        ahead = apply("sub", places, Reshape((batch, 1, 1, 1))(starts))
-        taken = new
-        if length != 1:
-            nearest = apply("clip", ahead, 0, length - 1)
-            taken = GatherAt((0, 1, None, 3), (batch, heads, count, depth))(new, nearest)
-        later = apply("where", apply("less", ahead, length), taken, 0)
+        ahead = apply("sub", apply("add", positions(count, 2, 4), first), starts)
+        later = apply("where", apply("less", ahead, new.shape[2]), _rows(new, ahead), 0)
         return apply("where", apply("less", ahead, 0), earlier, later)
 
     cached = cache.shape[2] if cache else 0
