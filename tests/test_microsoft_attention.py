@@ -136,6 +136,7 @@ def decoder(rng, more=(), **settings):
 def test_group_query_attention(rng, settings, facts):
     requests = [
         step(rng, 5, 0, [5, 5]),
+        step(rng, 6, 0, [6, 2]),
         step(rng, 1, 0, [1]),
         step(rng, 1, 5, [6, 3]),
         step(rng, 1, 6, [2, 7]),
@@ -165,14 +166,6 @@ def test_a_cache_that_slides(rng, capacity):
         assert_close(got, want)
     with pytest.raises(InputError, match="must hold its window of 3"):
         run(model, step(rng, 1, 2, [3]))
-
-
-def test_a_padded_prompt(rng):
-    model, inputs = decoder(rng, do_rotary=1), step(rng, 5, 0, [5, 2])
-    got, want = run(model, inputs), onnxruntime_outputs(model, inputs)
-    assert_close(got["y"][0], want["y"][0])
-    assert_close(got["y"][1, :2], want["y"][1, :2])
-    assert_close(got["keys"][1, :, :2], want["keys"][1, :, :2])
 
 
 @pytest.mark.parametrize("length, cached, lengths", [(3, 0, [3, 3]), (3, 5, [8]), (1, 5, [6, 4])])

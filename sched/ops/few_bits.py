@@ -38,6 +38,7 @@ def few_bit_matmul(a: Value, matrix: Value, bits: int, block: int, *packing: Val
         and all(value.key for value in packing)
         and matrix.size != 0
         and multiple_of(matrix.shape[0], block)
+        and all(value.size * block == matrix.size for value in packing[1:])
         and multiple_of(block * bits, 8 * _WORD_BYTES)
     )
     if not suits:

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from clsched.errors import ModelError
+from clsched.errors import ModelError, ShapeError
 from clsched.extent import Extent, ceil_div
 from clsched.graph import Value, constant
 from clsched.ops.converter import OnnxNode
@@ -65,9 +65,12 @@ def _matmul_n_bits(
     if groups is not None:
         raise ModelError("g_idx is not supported")
     by_column, depth, bits = Reshape((node["N"], -1)), node["K"], node["bits"]
+    blocks = ceil_div(depth, node["block_size"])
+    if 8 * packed.size != node["N"] * blocks * node["block_size"] * bits:
+        raise ShapeError(f"the weights {packed.shape} do not suit its attributes")
     zeros = zeros and by_column(zeros)
     if zeros and zeros.dtype == np.uint8:
-        zeros = _fields(zeros, bits, ceil_div(depth, node["block_size"]))
+        zeros = _fields(zeros, bits, blocks)
     packed, scales = by_column(packed), by_column(scales)
     matrix = Transpose((1, 0))(_dequantized(node, _fields(packed, bits, depth), scales, zeros, 1))
     packing = (packed, *(Cast(FLOAT32)(each) for each in (scales, zeros) if each))

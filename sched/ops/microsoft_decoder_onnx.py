@@ -87,6 +87,8 @@ def _group_query_attention(
         raise ShapeError(f"{length} queries and {k.shape[2]} keys do not suit a total of {longest}")
     cached = past_key.shape[2] if past_key else 0
     slides, window = node["sliding_window_cache"], node["local_window_size"]
+    if window == 0:
+        raise ModelError("a local_window_size of 0 leaves no key")
     if slides and (addend or not 0 < window <= cached):
         raise ShapeError(f"a sliding cache must hold its window of {window}, and takes no bias")
     room = cached + length if slides else larger(longest, cached)
@@ -117,9 +119,11 @@ def _group_query_attention(
     else:
         present = [resized_with_zeros(x, 2, room) for x in (k, v)]
 
-    behind = apply("sub", apply("add", starts, steps), positions(keys, 3, 4))
+    # Padding sees the keys that the last token does.
+    latest = apply("min", apply("add", starts, steps), apply("sub", ends, 1))
+    behind = apply("sub", latest, positions(keys, 3, 4))
     masks = [resized_with_zeros(addend, 3, keys)] if addend else []
-    masks += [] if first else [apply("less_equal", 0, behind)]
+    masks.append(apply("less_equal", 0, behind))
     masks += [apply("less", behind, window)] if window >= 0 else []
     cap = node["softcap"] if node["softcap"] > 0 else None
     attention = Attention(node["scale"] or None, keys - length, cap=cap)
