@@ -112,15 +112,17 @@ def test_few_bits_for_any_number_of_rows(rng, bits, zeros, facts):
         assert_close(got, onnxruntime_outputs(model, inputs))
 
 
-def test_few_bits_with_halves_and_infinities(rng):
+@pytest.mark.parametrize("width", [4, 8, 16])
+def test_few_bits_with_halves_and_infinities(rng, width):
+    facts = CPU | {"vector_width": width}
     inputs = {"x": normal(rng, 1, 2, 96)}
     inputs["x"][0, 0, 40] = np.inf
-    check_onnx(few_bits_model(rng, 4, False, columns=64), inputs, facts=CPU)
+    check_onnx(few_bits_model(rng, 4, False, columns=64), inputs, facts=facts)
     model, halves = (
         few_bits_model(rng, 4, True, dtype="f2"),
         {"x": normal(rng, 1, 2, 96, dtype="f2")},
     )
-    check_onnx(model, halves, facts=CPU, tolerance=2e-3)
+    check_onnx(model, halves, facts=facts, tolerance=2e-3)
 
 
 def test_a_cpu_reads_few_bits_without_making_floats(rng):
