@@ -98,6 +98,12 @@ def test_explain_shows_fusion_memory_and_batching(dense):
     assert "up to 32 rows" in printed and "x: float32[d0_2, 64]" in printed
 
 
+def test_explain_takes_an_output_without_a_type(tmp_path, rng):
+    model = onnx_model(make_node("Neg", ["x"], ["y"]), {"x": normal(rng, 4)})
+    model.graph.output[0].ClearField("type")
+    assert "y: ?[...]" in clsched("explain", saved(model, tmp_path / "m.onnx"))
+
+
 def test_explain_says_why_requests_are_not_batched(tmp_path, rng):
     node = make_node("Softmax", ["x"], ["y"], "across_rows", axis=0)
     model = saved(onnx_model(node, {"x": normal(rng, 2, 4)}, varying=[0]), tmp_path / "m.onnx")

@@ -41,6 +41,7 @@ def test_activations_and_products(rng):
         ("FusedConv", ["x", filters, normal(rng, 3), "x"], clipped),
         ("FusedGemm", ["m", normal(rng, 8, 8), vector], leaky),
         ("FusedMatMul", ["x", "m"], {"transB": 1, "alpha": 0.5}),
+        ("TransposeMatMul", ["x", "m"], {"transB": 1}),
         ("FusedMatMul", ["x", normal(rng, 3, 4, 2, 5)], {"transA": 1, "transBatchA": 1}),
     )
     check_cases(cases, inputs)

@@ -5,6 +5,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import onnx
 import pytest
 
 import clsched
@@ -148,6 +149,14 @@ def test_reshape_in_the_config(tmp_path):
 def test_bad_folders(tmp_path, files, cause):
     with pytest.raises(clsched.ModelError, match=cause):
         asyncio.run(serve.Server(lay_out(tmp_path, files)).__aenter__())
+
+
+def test_an_output_without_a_type(tmp_path):
+    model = onnx.load(path := save_adder(tmp_path / "m.onnx"))
+    model.graph.output[0].ClearField("type")
+    onnx.save(model, path)
+    with pytest.raises(clsched.ModelError, match="needs a declared type"):
+        asyncio.run(serve.Server(path).__aenter__())
 
 
 def test_two_models_of_one_name(tmp_path):
