@@ -24,9 +24,9 @@ from support import (
 CACHED = ["y", "keys", "values"]
 
 
-def model_of(name, operands, outputs, inputs, constants=None, varying=(), **attributes):
+def model_of(name, operands, outputs, inputs, constants=None, **attributes):
     node = make_node(name, operands, outputs, domain="com.microsoft", **attributes)
-    return onnx_model(node, inputs, constants=constants, varying=varying)
+    return onnx_model(node, inputs, constants=constants)
 
 
 def tables(rng, pairs):

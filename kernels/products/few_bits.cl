@@ -2,7 +2,7 @@
    columns. A block's terms are summed before they meet its scale. #}
 {% set panel, fields = vectors | length * width, 32 // op.bits %}
 {% set floats, words = "float%d" % width, "uint%d" % width %}
-{% set scales, zeros = (per_block + [none])[:2] %}
+{% set zeros = per_block | length > 1 %}
 {% set row_count, columns, depth = code.number(problem.rows), code.number(problem.columns), code.number(problem.channels) %}
 for (int left = tile * {{ tile_columns }}; left < min((tile + 1) * {{ tile_columns }}, {{ columns }}); left += {{ panel }})
 for (int first = 0; first < {{ row_count }}; first += {{ rows | length }}) {

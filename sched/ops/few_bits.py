@@ -28,8 +28,8 @@ _WORD_BYTES = 4
 def few_bit_matmul(a: Value, matrix: Value, bits: int, block: int, *packing: Value) -> Value:
     """`a @ matrix`. `packing` has the same weights, with a row for each of the matrix's columns.
 
-    It is bytes that hold the first code in their low bits, a scale for each `block` of codes, and
-    perhaps a zero point for each. Without those, codes lie around the middle of their range.
+    It is bytes that hold the first code in their low bits, a float32 scale for each `block` of
+    codes, and perhaps a float32 zero point. Without those, codes lie around their range's middle.
     """
     suits = (
         a.rank > 1
@@ -79,8 +79,7 @@ class _FewBitProduct(Primitive):
         panels = WeightLayout((("o", None), ("r", None), ("o", panel)))
 
         def read(view: View, layout: WeightLayout = panels) -> Access:
-            dtype = view.dtype if view is codes else FLOAT32
-            laid = packed(site, view, ((), (0,), (), (1,)), layout, dtype)
+            laid = packed(site, view, ((), (0,), (), (1,)), layout, view.dtype)
             return code.read(laid, (0,), range(1, laid.rank))
 
         tile = panel * max(1, _TILE_BYTES // (panel * typical(codes.shape[1])))

@@ -13,11 +13,13 @@ from clsched.ops.counting import positions
 from clsched.ops.elementwise import Cast, apply
 from clsched.ops.matmul import MatMul
 from clsched.ops.microsoft_onnx import OFF, fused, plus
-from clsched.ops.views import Concat, Reshape, Take
+from clsched.ops.views import Concat, Reshape, Take, picked, stacked
 from clsched.tensor import INT64
 
-ATTENTION_SETTINGS: dict[str, Any] = {"num_heads": None, "scale": None, "unidirectional": 0}
-ATTENTION_SETTINGS |= {
+ATTENTION_SETTINGS: dict[str, Any] = {
+    "num_heads": None,
+    "scale": None,
+    "unidirectional": 0,
     "mask_filter_value": -1e4,
     "do_rotary": OFF,
     "past_present_share_buffer": OFF,
@@ -72,9 +74,9 @@ def self_attention(
     q, k, v = (split_heads(x, node["num_heads"]) for x in parts(projected, widths))
     if past is None and node.output_count == 1:
         return [_attended(node, (q, k, v), 0, mask, addend)]
-    present = Concat(0)(*map(Reshape((1, *k.shape)), (k, v)))
+    present = stacked((k, v), 0)
     present = Concat(3)(past, present) if past else present
-    k, v = (Reshape(present.shape[1:])(Take(0, n, 1)(present)) for n in range(2))
+    k, v = picked(present, 0, 0), picked(present, 0, 1)
     return [_attended(node, (q, k, v), past.shape[3] if past else 0, mask, addend), present]
 
 

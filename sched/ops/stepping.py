@@ -108,8 +108,10 @@ class Stepper:
             made = [f"output {n}" for n in range(len(self.body.outputs))]
             # With a copy, since in a cycle the body's weights would outlast their engine.
             node = Node(_Burst(evolve(self), count), tuple(given), tuple(made), self.body.name)
-            made[: self.states] = np.where(self._fixed, given[: self.states], made[: self.states])
-            outputs = tuple(TensorSpec(str(name), UNTYPED, None) for name in made)
+            for n, fixed in enumerate(self._fixed):
+                if fixed:  # Handed back as it came, so that it is never downloaded.
+                    made[n] = given[n]
+            outputs = tuple(TensorSpec(name, UNTYPED, None) for name in made)
             self._bursts.setdefault(count, Graph(tuple(inputs), outputs, (node,), {}, "burst"))
         return self._bursts[count]
 
