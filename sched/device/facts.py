@@ -1,12 +1,14 @@
 """What the compiler is told about a device."""
 
 import platform
+from pathlib import Path
 
 import pyopencl as cl
 
 from clsched.kernel import DeviceInfo
 
 _CLANG_PLATFORMS = ("Intel(R) OpenCL", "Portable Computing Language")
+_SECOND_LEVEL = Path("/sys/devices/system/cpu/cpu0/cache/index2")
 _NVIDIA_LOCAL_KB = {80: 163, 90: 227}
 """A static `local` array can fill the SM's shared memory, although the driver reports 48 KB."""
 
@@ -43,8 +45,21 @@ def describe(device: cl.Device, *, portable: bool) -> DeviceInfo:
 
 
 def _cache_bytes(device: cl.Device) -> int:
-    """For one core. Intel's runtime reports a core's own cache, and PoCL the shared last level."""
+    """For one core. PoCL reports the shared last level, and Intel's runtime a core's own cache."""
     reported = device.global_mem_cache_size or DeviceInfo().cache_bytes
-    if is_cpu(device) and reported > 2 << 20:
-        return max(256 << 10, min(reported // device.max_compute_units, 1 << 20))
-    return reported
+    if not is_cpu(device):
+        return reported
+    if reported > 2 << 20:
+        reported = max(256 << 10, min(reported // device.max_compute_units, 1 << 20))
+    # For a Xeon with 1.25 MB, Intel's runtime says 256 kB.
+    return max(reported, _second_level_share())
+
+
+def _second_level_share() -> int:
+    """The bytes of that cache for each thread that shares it, or 0 if Linux does not say."""
+    try:
+        kilobytes = int((_SECOND_LEVEL / "size").read_text().rstrip("K\n"))
+        threads = int((_SECOND_LEVEL / "shared_cpu_map").read_text().replace(",", ""), 16)
+    except OSError:
+        return 0
+    return (kilobytes << 10) // max(threads.bit_count(), 1)
