@@ -19,8 +19,8 @@ type Fill = tuple[Array, Sequence[Array]]
 type _Row = tuple[int, int, int, int, int]
 """A copy: which array is its target and where in it, the same for its source, and its bytes."""
 
-_THREADS = min(6, CORES)
-"""So many reach the memory's own limit."""
+_THREADS = min(8, CORES)
+"""A request gets no faster with more."""
 _MOST_HANDS = min(2 * _THREADS, CORES)
 BRIEF_BYTES = _THREADS * (8 << 20)
 """So much is copied in about a millisecond."""
