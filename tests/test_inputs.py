@@ -9,7 +9,7 @@ import pytest
 from traffic import TABLE, filled, lookup, model_of, plus_one
 
 import clsched
-from support import assert_close, engine_for, run, run_each
+from support import CPU, assert_close, engine_for, normal, run, run_each
 
 X = np.arange(12, dtype=np.float32).reshape(3, 4)
 
@@ -64,6 +64,15 @@ def test_large_arrays_that_need_converting_and_empty_batches():
     for x in (large, np.zeros((0, 4))):
         assert_close(run(plus_one(), {"x": x})["y"], np.float32(x + 1), 0)
     assert run(lookup(), {"x": []})["y"].shape == (0, 4)
+
+
+@pytest.mark.parametrize("sizes", [(2047, 1536, 1025), (150_001, 131_073), (1_000_003, 524_289)])
+def test_lengths_with_odd_bytes_arrive_whole(rng, sizes):
+    """Repeated, so that large outputs also arrive in lent memory."""
+    requests = [{"x": normal(rng, size)} for size in sizes * 3]
+    results = run_each(plus_one(("length",)), requests, facts=CPU)
+    for inputs, outputs in zip(requests, results, strict=True):
+        assert_close(outputs["y"], inputs["x"] + 1, 0)
 
 
 def test_outputs_belong_to_the_caller():

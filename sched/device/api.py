@@ -5,7 +5,7 @@ Arguments go unconverted: pass a handle as `c_void_p` and a size as `c_size_t`.
 
 import ctypes
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from ctypes import byref, c_int, c_size_t, c_uint64, c_void_p
 from typing import Any, Protocol
 
@@ -24,6 +24,7 @@ quick = ctypes.PyDLL(_LIBRARY)
 
 ZERO = c_size_t(0)
 INT_BYTES, HANDLE_BYTES = c_size_t(4), c_size_t(ctypes.sizeof(c_void_p))
+ROUND_BYTES = 2048
 _EXECUTION_STATUS = int(cl.event_info.COMMAND_EXECUTION_STATUS)
 _COMMAND_QUEUE = int(cl.event_info.COMMAND_QUEUE)
 
@@ -111,6 +112,33 @@ def zero(queue: c_void_p, buffer: c_void_p, nbytes: int) -> None:
         queue, buffer, b"\0", c_size_t(1), ZERO, c_size_t(nbytes), 0, None, None
     )
     check(status, "allocating a buffer")
+
+
+def in_round_sizes(transfer: Callable[..., int]) -> Callable[..., int]:
+    """clEnqueueReadBuffer or clEnqueueWriteBuffer, with any odd bytes as a command of their own.
+
+    Intel's CPU runtime copies with a kernel whose work-groups must divide the size. A large prime
+    factor makes that up to 50 times slower.
+    """
+
+    def enqueue(
+        queue: c_void_p,
+        buffer: c_void_p,
+        blocks: int,
+        start: c_size_t,
+        nbytes: c_size_t,
+        address: c_void_p,
+        *order: object,
+    ) -> int:
+        odd = nbytes.value % ROUND_BYTES
+        if odd and (whole := nbytes.value - odd):
+            offset, host = c_size_t(start.value + whole), c_void_p((address.value or 0) + whole)
+            if status := transfer(queue, buffer, 0, offset, c_size_t(odd), host, *order[:2], None):
+                return status
+            nbytes = c_size_t(whole)
+        return transfer(queue, buffer, blocks, start, nbytes, address, *order)
+
+    return enqueue
 
 
 def finish(queue: c_void_p) -> None:

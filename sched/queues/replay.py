@@ -354,12 +354,11 @@ class Replay:
         queue, staging, parts = slot.queues[step.queue], transfer.staging, slot.host[storage]
         waits = [slot.events[n] for n in self.script.plan.device_waits(step)]
         order = (len(waits), api.handles(waits) if waits else None, None)
+        write = slot.transfer_call(step.action)
 
         def send(address: int, start: int, stop: int) -> None:
             region = (c_size_t(start), c_size_t(stop - start), c_void_p(address + start))
-            status = api.quick.clEnqueueWriteBuffer(
-                queue, slot.handles[storage], 0, *region, *order
-            )
+            status = write(queue, slot.handles[storage], 0, *region, *order)
             api.check(status or api.quick.clFlush(queue), f"node {step.label!r}: uploading")
 
         began, start = time.perf_counter(), 0

@@ -13,6 +13,7 @@ import pyopencl as cl
 from attrs import frozen
 
 from clsched.device import Device, api
+from clsched.extent import typical
 from clsched.kernel import Launch
 from clsched.plan import HOST, Download, Step, Upload, allocations
 from clsched.queues.copies import Pinned
@@ -216,6 +217,13 @@ class Slot:
         """A pointer to a step's event."""
         return byref(self.events, index * _EVENT_BYTES)
 
+    def transfer_call(self, action: Upload | Download) -> Callable[..., int]:
+        uploads = isinstance(action, Upload)
+        call = api.quick.clEnqueueWriteBuffer if uploads else api.quick.clEnqueueReadBuffer
+        if self.script.info.is_cpu and typical(action.storage.nbytes) > 2 * api.ROUND_BYTES:
+            return api.in_round_sizes(call)
+        return call
+
     def _add_kernel(self, launch: Launch) -> None:
         kernel = self._kernels[launch] = self.script.programs[launch.name].kernel(launch.name)
         self._grids.setdefault((extent_key(launch.tiles), launch.threads), c_size_t())
@@ -265,14 +273,13 @@ class Slot:
             )
             return
         assert isinstance(action, Upload | Download)
-        transfer, call = self.transfers[action], api.quick.clEnqueueReadBuffer
+        transfer = self.transfers[action]
         if isinstance(action, Upload):
-            call = api.quick.clEnqueueWriteBuffer
             yield partial(self._stage, transfer)
         elif transfer.staging is None or transfer in self._loans:
             yield partial(self._aim, transfer)
         region = (self._handle(action.storage), 0, api.ZERO, transfer.nbytes, transfer.address)
-        yield partial(call, queue, *region, *order)
+        yield partial(self.transfer_call(action), queue, *region, *order)
 
     def _gather(self, target: ctypes.Array[c_void_p], waits: Sequence[int]) -> None:
         for position, index in enumerate(waits):
